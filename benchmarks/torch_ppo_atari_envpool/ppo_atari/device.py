@@ -1,0 +1,111 @@
+"""Choosing a device, and the settings and transfers that depend on it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .config import Config
+from .errors import Refused
+from .launch import Launch
+
+_MEND = (
+    "install a torch built for this GPU and driver with PPO_ATARI_TORCH='VERSION INDEX_URL' "
+    "make install, or pass --device cpu"
+)
+
+
+def choose(config: Config, launch: Launch) -> torch.device:
+    """Never falls back to the CPU when a GPU was asked for or assigned."""
+    device = _find(config.asked_device, launch)
+    if config.cudagraphs and device.type != "cuda":
+        raise Refused(f"--cudagraphs needs CUDA, and the device is {device}: drop it")
+    return device
+
+
+def _find(asked: str | None, launch: Launch) -> torch.device:
+    kind, _, index = (asked or "").partition(":")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if kind == "cpu" or (accelerator is None and not asked and not launch.gpu_assigned):
+        return torch.device("cpu")
+    if accelerator is None or kind not in ("", accelerator.type):
+        wanted = f"--device {asked} was given" if asked else "this process was assigned a GPU"
+        found = f"only {accelerator.type}" if accelerator else "no accelerator"
+        raise Refused(f"{wanted}, but torch {torch.__version__} sees {found}: {_MEND}")
+    count = torch.accelerator.device_count()
+    # Slurm can give each rank one GPU, which every rank then knows as number 0.
+    own_gpu = launch.world_size > 1 and count > 1
+    number = int(index) if index else launch.local_rank if own_gpu else 0
+    if number >= count:
+        raise Refused(
+            f"--device {accelerator.type}:{number}: torch sees {count} device(s); "
+            "give a lower number, or start fewer processes"
+        )
+    return torch.device(accelerator.type, number)
+
+
+@contextmanager
+def torch_settings(config: Config, device: torch.device, threads: int) -> Iterator[None]:
+    """Set torch's process-wide switches for a run, and put them back after it."""
+    cudnn = torch.backends.cudnn
+    # torch's own default is TF32 for convolutions, which fp32 must not get.
+    float32 = "tf32" if config.precision == "tf32" else "ieee"
+    wanted: list[tuple[Any, str, Any]] = [
+        (torch.backends.cuda.matmul, "fp32_precision", float32),
+        (cudnn.conv, "fp32_precision", float32),  # type: ignore[attr-defined]
+        (cudnn, "deterministic", config.torch_deterministic),
+        (cudnn, "benchmark", not config.torch_deterministic),
+    ]
+    if device.type == "xpu":
+        wanted.append((torch.backends.mkldnn, "allow_tf32", float32 == "tf32"))
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
+    threads_before = torch.get_num_threads()
+    try:
+        for owner, name, value in wanted:
+            setattr(owner, name, value)
+        torch.set_num_threads(threads)
+        with torch.accelerator.device_index(device.index):
+            yield
+    finally:
+        torch.set_num_threads(threads_before)
+        for owner, name, value in before:
+            setattr(owner, name, value)
+
+
+def is_accelerator(device: torch.device) -> bool:
+    """False for the CPU, and for the meta device on which tests trace the accelerator path."""
+    return device.type not in ("cpu", "meta")
+
+
+def synchronize(device: torch.device) -> None:
+    if is_accelerator(device):
+        torch.accelerator.synchronize(device)
+
+
+def staging_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory from which a copy to the device need not block."""
+    return torch.zeros(shape, dtype=dtype, pin_memory=is_accelerator(device))
+
+
+def free_memory(device: torch.device) -> int | None:
+    """None where the device's memory is the host's."""
+    if not is_accelerator(device) or device.type == "mps":
+        return None
+    return int(torch.get_device_module(device).mem_get_info(device)[0])
+
+
+def name_of(device: torch.device) -> str | None:
+    if not is_accelerator(device):
+        return None
+    lookup = getattr(torch.get_device_module(device), "get_device_name", None)
+    return str(lookup(device)) if lookup else device.type
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # The CPU allocator and oneDNN raise a plain RuntimeError.
+    signs = ("can't allocate memory", "out of memory", "bad_alloc")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

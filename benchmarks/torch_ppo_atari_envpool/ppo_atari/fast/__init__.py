@@ -1,0 +1,1 @@
+"""The tuned engine: the arithmetic of reference.py, reordered and fused."""

@@ -1,0 +1,70 @@
+"""A few threads that each run whole passes of the network on their own rows.
+
+The network's layers are too small for one OpenMP team: its threads meet after every kernel and
+spin while they wait, which also ruins the rate beside any other busy process. Lanes meet a few
+times a minibatch, and sleep while they wait. torch's kernels release the GIL.
+"""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+MAX_LANES = 8  # Every lane needs the GIL between kernels, and a gradient buffer of its own.
+
+
+def split_budget(cpus: int) -> tuple[int, int]:
+    """Lanes, and kernel threads in each, that leave the fewest CPUs idle."""
+    lanes = max(range(1, min(cpus, MAX_LANES) + 1), key=lambda n: (n * (cpus // n), n))
+    return lanes, cpus // lanes
+
+
+class Lanes:
+    """The calling thread is lane 0."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._queues: list[tuple[SimpleQueue[Any], SimpleQueue[Any]]] = [
+            (SimpleQueue(), SimpleQueue()) for _ in range(count - 1)
+        ]
+        self._threads = [
+            threading.Thread(target=_serve, args=(*queues, torch.get_num_threads()), daemon=True)
+            for queues in self._queues
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def run(self, work: Callable[[int], T], count: int | None = None) -> list[T]:
+        """`work(lane)` on the first `count` lanes at once. Errors are raised when all are done."""
+        others = self._queues if count is None else self._queues[: count - 1]
+        for lane, (inbox, _) in enumerate(others, start=1):
+            inbox.put((work, lane))
+        try:
+            first = work(0)
+        finally:
+            answers = [outbox.get() for _, outbox in others]
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return [first, *answers]
+
+    def close(self) -> None:
+        for inbox, _ in self._queues:
+            inbox.put(None)
+        for thread in self._threads:
+            thread.join()
+
+
+def _serve(inbox: SimpleQueue[Any], outbox: SimpleQueue[Any], kernel_threads: int) -> None:
+    torch.set_num_threads(kernel_threads)
+    while task := inbox.get():
+        work, lane = task
+        try:
+            with torch.no_grad():
+                outbox.put(work(lane))
+        except Exception as error:
+            outbox.put(error)

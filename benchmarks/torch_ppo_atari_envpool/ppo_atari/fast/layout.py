@@ -1,0 +1,72 @@
+"""All parameters in one flat buffer, laid out as the kernels want them.
+
+Convolution weights are channels-last. The hidden layer's columns follow the channels-last feature
+map, so that flattening it is free. The two heads are one matrix, with the value in the last row.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..envs import Spaces
+from ..model import CONVOLUTIONS, HIDDEN, Weights, feature_map
+
+_TRUNK = ("conv1", "conv2", "conv3", "hidden")
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+
+class Layout:
+    def __init__(self, spaces: Spaces) -> None:
+        self._feature_map = feature_map(spaces)
+        self._shapes: list[tuple[int, ...]] = []
+        channels = spaces.frame_shape[0]
+        for filters, side, _ in CONVOLUTIONS:
+            self._shapes += [(filters, side, side, channels), (filters,)]
+            channels = filters
+        self._shapes += [(HIDDEN, math.prod(self._feature_map)), (HIDDEN,)]
+        self._shapes += [(spaces.actions + 1, HIDDEN), (spaces.actions + 1,)]
+        self._sizes = [math.prod(shape) for shape in self._shapes]
+        self.size = sum(self._sizes)
+
+    def layers(self, flat: Tensor) -> list[Layer]:
+        """Views of the three convolutions, the hidden layer and the head."""
+        parts = zip(flat.split(self._sizes), self._shapes, strict=True)
+        views = [part.view(shape) for part, shape in parts]
+        return [
+            Layer(weight.permute(0, 3, 1, 2) if weight.ndim == 4 else weight, bias)
+            for weight, bias in zip(views[::2], views[1::2], strict=True)
+        ]
+
+    def pack(self, weights: Weights) -> Tensor:
+        flat = torch.empty(self.size)
+        for name, view in self._named_views(flat).items():
+            view.copy_(weights[name].view(view.shape))
+        return flat
+
+    def unpack(self, flat: Tensor) -> Weights:
+        weights = {
+            name: view.clone(memory_format=torch.contiguous_format)
+            for name, view in self._named_views(flat.cpu()).items()
+        }
+        return weights | {"hidden.weight": weights["hidden.weight"].flatten(1)}
+
+    def _named_views(self, flat: Tensor) -> Weights:
+        """Views whose elements come in the order of Agent's parameters."""
+        *trunk, head = self.layers(flat)
+        layers = dict(zip(_TRUNK, trunk, strict=True))
+        channels, height, width = self._feature_map
+        hidden = layers["hidden"].weight.view(HIDDEN, height, width, channels).permute(0, 3, 1, 2)
+        layers["hidden"] = layers["hidden"]._replace(weight=hidden)
+        layers["policy"] = Layer(head.weight[:-1], head.bias[:-1])
+        layers["value"] = Layer(head.weight[-1:], head.bias[-1:])
+        return {
+            f"{name}.{kind}": view
+            for name, layer in layers.items()
+            for kind, view in layer._asdict().items()
+        }

@@ -1,0 +1,99 @@
+"""Affinity, cgroup quota and Slurm allocation, to one CPU budget for this process."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import cgroups, slurm, topology
+
+log = logging.getLogger(__name__)
+
+TOTAL_VARIABLE = "MILABENCH_CPU_TOTAL_COUNT"
+
+
+@dataclass(frozen=True)
+class CpuBudget:
+    count: int
+    source: str
+    """affinity, cgroup, slurm, MILABENCH_CPU_TOTAL_COUNT or --cpus."""
+    reason: str
+    cpus: list[int]
+    """The CPUs that this process may run on. A quota can make the budget smaller than this."""
+    shared: bool
+    """Whether there are more processes than CPUs."""
+
+
+def find_budget(
+    asked: int | None = None,
+    devices: Sequence[str] = (),
+    index: int = 0,
+    *,
+    mask: Iterable[int] | None = None,
+    environ: Mapping[str, str] = os.environ,
+    root: Path = cgroups.ROOT,
+) -> CpuBudget:
+    """The budget of process number `index`, on a machine with one process for each device."""
+    allowed = sorted(os.sched_getaffinity(0) if mask is None else mask)
+    processes = max(1, len(devices))
+    allocation = slurm.allocation(environ, processes)
+    already_cut = (
+        allocation is not None
+        and allocation.tasks == processes
+        and len(allowed) * processes <= allocation.cpus
+    )
+    if processes == 1 or already_cut:
+        mine, in_mask = allowed, len(allowed) * processes
+    else:
+        nodes = [topology.gpu_node(device, root) for device in devices]
+        mine, in_mask = topology.cut(topology.read_cpus(allowed, root), nodes)[index], len(allowed)
+
+    totals: dict[str, float] = {"affinity": in_mask}
+    if (quota := cgroups.cpu_quota(root)) is not None:
+        totals["cgroup"] = quota
+    if allocation:
+        totals["slurm"] = allocation.cpus
+    source = min(totals, key=lambda name: totals[name])
+    shared = totals[source] < processes and processes > 1
+    count = min(int(totals[source] // processes), len(mine))
+    reason = "the least of " + ", ".join(f"{name} {total:g}" for name, total in totals.items())
+    if total := _total_override(environ):
+        count, source, reason = total // processes, TOTAL_VARIABLE, f"{TOTAL_VARIABLE}={total}"
+    if processes > 1:
+        reason += f", divided among {processes} processes"
+    if asked:
+        count, source, reason = asked, "--cpus", f"--cpus {asked}"
+    if count > len(mine):
+        log.warning("%s gives more threads than the %d CPUs allowed here", reason, len(mine))
+    return CpuBudget(max(1, count), source, reason, mine, shared)
+
+
+@contextlib.contextmanager
+def pinned(cpus: Iterable[int]) -> Iterator[None]:
+    """Keep every thread of this process, and those that it starts, on these CPUs."""
+    before = os.sched_getaffinity(0)
+    if before == set(cpus):
+        yield
+        return
+    _pin_threads(cpus)
+    try:
+        yield
+    finally:
+        _pin_threads(before)
+
+
+def _pin_threads(cpus: Iterable[int]) -> None:
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cpus)
+
+
+def _total_override(environ: Mapping[str, str]) -> int | None:
+    text = environ.get(TOTAL_VARIABLE, "").strip()
+    if text.isdecimal() and 0 < int(text) <= 4096:
+        return int(text)
+    if text:
+        log.warning("ignoring %s=%r, which is not a count from 1 to 4096", TOTAL_VARIABLE, text)
+    return None

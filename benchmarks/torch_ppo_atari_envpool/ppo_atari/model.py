@@ -1,0 +1,61 @@
+"""The Nature CNN with a policy head and a value head."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .envs import Spaces
+
+HIDDEN = 512
+# Filters, kernel side and stride.
+CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+
+Weights = dict[str, Tensor]
+
+
+def feature_map(spaces: Spaces) -> tuple[int, int, int]:
+    """Channels, height and width after the last convolution."""
+    channels, height, width = spaces.frame_shape
+    for channels, side, stride in CONVOLUTIONS:  # noqa: B007
+        height, width = (height - side) // stride + 1, (width - side) // stride + 1
+    return channels, height, width
+
+
+class Agent(nn.Module):
+    """Its state dict is the form in which engines exchange weights and checkpoints store them."""
+
+    def __init__(self, spaces: Spaces, precision: str = "fp32") -> None:
+        super().__init__()
+        self.bfloat16 = precision == "bf16"
+        first, second, third = CONVOLUTIONS
+        self.conv1 = nn.Conv2d(spaces.frame_shape[0], *first)
+        self.conv2 = nn.Conv2d(first[0], *second)
+        self.conv3 = nn.Conv2d(second[0], *third)
+        self.hidden = nn.Linear(math.prod(feature_map(spaces)), HIDDEN)
+        self.policy = nn.Linear(HIDDEN, spaces.actions)
+        self.value = nn.Linear(HIDDEN, 1)
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits and values, for pixels from 0 to 255. The heads are float32 in any precision."""
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.bfloat16):
+            features = self.conv1(frames / 255).relu()
+            features = self.conv2(features).relu()
+            features = self.conv3(features).relu()
+            features = self.hidden(features.flatten(1)).relu()
+        return self.policy(features.float()), self.value(features.float()).squeeze(-1)
+
+
+def initial_agent(spaces: Spaces, seed: int, precision: str = "fp32") -> Agent:
+    """Orthogonal weights and zero biases. torch's global generator is left as it was."""
+    gains = {"policy": 0.01, "value": 1.0}
+    generator = torch.Generator().manual_seed(seed)
+    with torch.random.fork_rng(devices=[]):
+        agent = Agent(spaces, precision)
+    for name, parameter in agent.named_parameters():
+        layer, kind = name.split(".")
+        if kind == "weight":
+            nn.init.orthogonal_(parameter, gains.get(layer, math.sqrt(2)), generator)
+        else:
+            nn.init.zeros_(parameter)
+    return agent
