@@ -14,12 +14,13 @@ CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 Weights = dict[str, Tensor]
 
 
-def feature_map(spaces: Spaces) -> tuple[int, int, int]:
-    """Channels, height and width after the last convolution."""
-    channels, height, width = spaces.frame_shape
-    for channels, side, stride in CONVOLUTIONS:  # noqa: B007
-        height, width = (height - side) // stride + 1, (width - side) // stride + 1
-    return channels, height, width
+def map_shapes(spaces: Spaces) -> list[tuple[int, int, int]]:
+    """Channels, height and width of the frames, and after each convolution."""
+    shapes = [spaces.frame_shape]
+    for filters, side, stride in CONVOLUTIONS:
+        _, height, width = shapes[-1]
+        shapes.append((filters, (height - side) // stride + 1, (width - side) // stride + 1))
+    return shapes
 
 
 class Agent(nn.Module):
@@ -32,7 +33,7 @@ class Agent(nn.Module):
         self.conv1 = nn.Conv2d(spaces.frame_shape[0], *first)
         self.conv2 = nn.Conv2d(first[0], *second)
         self.conv3 = nn.Conv2d(second[0], *third)
-        self.hidden = nn.Linear(math.prod(feature_map(spaces)), HIDDEN)
+        self.hidden = nn.Linear(math.prod(map_shapes(spaces)[-1]), HIDDEN)
         self.policy = nn.Linear(HIDDEN, spaces.actions)
         self.value = nn.Linear(HIDDEN, 1)
 

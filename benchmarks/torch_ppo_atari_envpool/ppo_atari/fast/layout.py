@@ -2,6 +2,7 @@
 
 Convolution weights are channels-last. The hidden layer's columns follow the channels-last feature
 map, so that flattening it is free. The two heads are one matrix, with the value in the last row.
+The hidden layer's weights come first, and all the small parameters after them.
 """
 
 import math
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..envs import Spaces
-from ..model import CONVOLUTIONS, HIDDEN, Weights, feature_map
+from ..model import CONVOLUTIONS, HIDDEN, Weights, map_shapes
 
 _TRUNK = ("conv1", "conv2", "conv3", "hidden")
 
@@ -23,25 +24,27 @@ class Layer(NamedTuple):
 
 class Layout:
     def __init__(self, spaces: Spaces) -> None:
-        self._feature_map = feature_map(spaces)
-        self._shapes: list[tuple[int, ...]] = []
-        channels = spaces.frame_shape[0]
-        for filters, side, _ in CONVOLUTIONS:
+        *self.input_shapes, self._feature_map = map_shapes(spaces)
+        self._shapes: list[tuple[int, ...]] = [(HIDDEN, math.prod(self._feature_map))]
+        for (filters, side, _), (channels, _, _) in zip(CONVOLUTIONS, self.input_shapes, strict=True):
             self._shapes += [(filters, side, side, channels), (filters,)]
-            channels = filters
-        self._shapes += [(HIDDEN, math.prod(self._feature_map)), (HIDDEN,)]
-        self._shapes += [(spaces.actions + 1, HIDDEN), (spaces.actions + 1,)]
+        self._shapes += [(HIDDEN,), (spaces.actions + 1, HIDDEN), (spaces.actions + 1,)]
         self._sizes = [math.prod(shape) for shape in self._shapes]
         self.size = sum(self._sizes)
+
+    def split(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the hidden layer's weights, and of everything else."""
+        return flat[: self._sizes[0]].view(self._shapes[0]), flat[self._sizes[0] :]
 
     def layers(self, flat: Tensor) -> list[Layer]:
         """Views of the three convolutions, the hidden layer and the head."""
         parts = zip(flat.split(self._sizes), self._shapes, strict=True)
-        views = [part.view(shape) for part, shape in parts]
-        return [
-            Layer(weight.permute(0, 3, 1, 2) if weight.ndim == 4 else weight, bias)
-            for weight, bias in zip(views[::2], views[1::2], strict=True)
+        hidden, *trunk, hidden_bias, head, head_bias = (part.view(shape) for part, shape in parts)
+        convolutions = [
+            Layer(weight.permute(0, 3, 1, 2), bias)
+            for weight, bias in zip(trunk[::2], trunk[1::2], strict=True)
         ]
+        return [*convolutions, Layer(hidden, hidden_bias), Layer(head, head_bias)]
 
     def pack(self, weights: Weights) -> Tensor:
         flat = torch.empty(self.size)

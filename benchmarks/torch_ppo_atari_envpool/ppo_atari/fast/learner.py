@@ -10,9 +10,8 @@ from ..envs import even_slices
 from .adam import FlatAdam
 from .graphs import Step, accelerate, example_frames
 from .lanes import Lanes
-from .layout import Layer
 from .loss_gradient import loss_gradient, pack
-from .network import Network
+from .network import Gradients, Network
 
 FEWEST_ROWS_PER_LANE = 4
 # On a CPU a lane takes its rows in pieces, which bounds the memory that activations take.
@@ -28,9 +27,8 @@ class Learner:
         self._shares = even_slices(rows, max(1, min(lanes.count, rows // FEWEST_ROWS_PER_LANE)))
         in_pieces = setup.device.type == "cpu" and not setup.plan.compile
         self._piece = ROWS_PER_THREAD * torch.get_num_threads() if in_pieces else rows
-        self._gradients = [torch.zeros_like(network.weights) for _ in self._shares]
-        self._gradient_layers = [network.layout.layers(flat) for flat in self._gradients]
-        self.adam = FlatAdam(network, self._gradients[0], lanes, setup.plan.max_grad_norm)
+        self.gradient = torch.zeros_like(network.weights)
+        self.adam = FlatAdam(network, self.gradient, lanes, setup.plan.max_grad_norm)
         self._whole_gradient: Step = self._gradient_at_once
         self._optimise: Step = self.adam.step
         if setup.plan.compile or setup.plan.cudagraphs:
@@ -59,48 +57,48 @@ class Learner:
             (outputs,) = self._whole_gradient(samples, targets)
         else:
             outputs = self._gradient_in_lanes(samples, targets)
-        self._ranks.sum(self._gradients[0])
+        self._ranks.sum(self.gradient)
         self._optimise()
         return outputs
 
     def _gradient_at_once(self, samples: Tensor, targets: Tensor) -> tuple[Tensor]:
-        outputs, layers = self._backpropagate(samples, targets)
-        in_layout = [t.permute(0, 2, 3, 1) if t.ndim == 4 else t for both in layers for t in both]
-        torch.cat([tensor.float().flatten() for tensor in in_layout], out=self._gradients[0])
+        outputs, (small, of_hidden, features) = self._backpropagate(samples, targets)
+        large = self._network.hidden_weight_gradient(of_hidden, features)
+        self.gradient.copy_(torch.cat([large.flatten(), small]))
         return (outputs,)
 
     def _gradient_in_lanes(self, samples: Tensor, targets: Tensor) -> Tensor:
-        def work(lane: int) -> list[Tensor]:
-            share = self._shares[lane]
-            totals = [total for layer in self._gradient_layers[lane] for total in layer]
-            found: list[Tensor] = []
+        """The lanes split first the minibatch's rows, and then the hidden layer's units."""
+
+        def by_rows(lane: int) -> list[tuple[Tensor, Gradients]]:
+            share, found = self._shares[lane], []
             for start in range(share.start, share.stop, self._piece):
                 self._ranks.check()
                 piece = slice(start, min(start + self._piece, share.stop))
-                outputs, layers = self._backpropagate(samples[piece], targets[piece])
-                gather = torch._foreach_add_ if found else torch._foreach_copy_
-                gather(totals, [part for layer in layers for part in layer])
-                found.append(outputs)
+                found.append(self._backpropagate(samples[piece], targets[piece]))
             return found
 
-        outputs = self._lanes.run(work, len(self._shares))
-        total, *others = self._gradients
-        stretches = even_slices(len(total), self._lanes.count)
+        pieces = [piece for found in self._lanes.run(by_rows, len(self._shares)) for piece in found]
+        outputs, gradients = zip(*pieces, strict=True)
+        smalls, of_hidden, features = zip(*gradients, strict=True)
+        large, small = self._network.layout.split(self.gradient)
+        torch.sum(torch.stack(smalls), dim=0, out=small)
+        all_of_hidden, all_features = torch.cat(of_hidden), torch.cat(features)
 
-        def add_up(lane: int) -> None:
-            for other in others:
-                total[stretches[lane]].add_(other[stretches[lane]])
+        def by_units(lane: int) -> None:
+            units = even_slices(len(large), self._lanes.count)[lane]
+            large[units] = self._network.hidden_weight_gradient(all_of_hidden[:, units], all_features)
 
-        self._lanes.run(add_up)
-        return torch.cat([piece for pieces in outputs for piece in pieces])
+        self._lanes.run(by_units)
+        return torch.cat(outputs)
 
-    def _backpropagate(self, samples: Tensor, targets: Tensor) -> tuple[Tensor, list[Layer]]:
+    def _backpropagate(self, samples: Tensor, targets: Tensor) -> tuple[Tensor, Gradients]:
         outputs, inputs = self._network.forward(self._frames.index_select(0, samples))
         return outputs, self._network.backward(loss_gradient(outputs, targets, self._plan), inputs)
 
     def _accelerate(self) -> None:
         """Two steps, so that the ranks can add up their gradients between them."""
-        rows, device, gradient = self._plan.minibatch_size, self._frames.device, self._gradients[0]
+        rows, device, gradient = self._plan.minibatch_size, self._frames.device, self.gradient
         self._frames[:rows] = example_frames(self._frames[:rows].shape, device)
         samples = torch.arange(rows, device=device)
         outputs, _ = self._network.forward(self._frames[:rows])

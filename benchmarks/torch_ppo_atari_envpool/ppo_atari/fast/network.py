@@ -5,7 +5,8 @@ layer to oneDNN, whose products torch has no derivative for.
 """
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,18 @@ from ..model import CONVOLUTIONS
 from .layout import Layer, Layout
 
 _STRIDES = [[stride, stride] for _, _, stride in CONVOLUTIONS]
+_NO_PADDING, _NO_DILATION = [0, 0], [1, 1]
 _PIXEL_SCALE = 1 / 255  # Applied to the first layer's weights, which are far fewer than the pixels.
+_onednn = torch.ops.mkldnn
+
+
+class Gradients(NamedTuple):
+    """The hidden weights are 95% of all, so their gradient is left as the two factors of it."""
+
+    small: Tensor
+    """Every other gradient, flat, in the layout's order."""
+    of_hidden: Tensor
+    features: Tensor
 
 
 class Network:
@@ -27,36 +39,43 @@ class Network:
         """What the trunk computes with: the weights themselves, or their bfloat16 copy."""
         *self._convolutions, self._hidden, _ = layout.layers(self.working_weights)
         self._head = layout.layers(weights)[-1]
-        self._onednn = not compiled and _has_onednn(weights.device, self.dtype)
+        self.uses_onednn = not compiled and _has_onednn(weights.device, self.dtype)
 
-    def packed_hidden_weight(self, rows: int) -> Tensor | None:
-        """The hidden layer in oneDNN's own order, for a rollout, over which it doesn't change."""
-        if not self._onednn:
-            return None
-        return torch.ops.mkldnn._reorder_linear_weight(self._hidden.weight, rows)
-
-    def forward(
-        self, frames: Tensor, packed_hidden_weight: Tensor | None = None
-    ) -> tuple[Tensor, list[Tensor]]:
+    def forward(self, frames: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Logits with the value as a last column, and each layer's input, for uint8 NHWC frames."""
         inputs = [frames.permute(0, 3, 1, 2).to(self.dtype)]
-        for depth, (weight, bias) in enumerate(self._convolutions):
-            weight = weight * _PIXEL_SCALE if depth == 0 else weight
-            inputs.append(torch.conv2d(inputs[-1], weight, bias, _STRIDES[depth]).relu_())
-        weight = self._hidden.weight if packed_hidden_weight is None else packed_hidden_weight
-        inputs.append(self._linear(_flatten(inputs[-1]), weight, self._hidden.bias).relu_().float())
+        for layer, stride in zip(self._scaled_convolutions(), _STRIDES, strict=True):
+            inputs.append(torch.conv2d(inputs[-1], *layer, stride).relu_())
+        inputs.append(self._linear(_flatten(inputs[-1]), *self._hidden).relu_().float())
         return functional.linear(inputs[-1], *self._head), inputs
 
-    def backward(self, gradient: Tensor, inputs: Sequence[Tensor]) -> list[Layer]:
-        """Each layer's gradients, from the gradient of forward's outputs."""
+    def frozen(self, rows: int) -> Callable[[Tensor], Tensor]:
+        """`forward` for the present weights, which oneDNN then need not reorder at each call."""
+        convolutions = []
+        for (weight, bias), stride in zip(self._scaled_convolutions(), _STRIDES, strict=True):
+            geometry = (_NO_PADDING, stride, _NO_DILATION, 1)
+            size = [rows, *self.layout.input_shapes[len(convolutions)]]
+            packed = _onednn._reorder_convolution_weight(weight, *geometry, size)
+            convolutions.append((packed, bias, *geometry))
+        hidden = (_onednn._reorder_linear_weight(self._hidden.weight, rows), self._hidden.bias)
+
+        def forward(frames: Tensor) -> Tensor:
+            features = frames.permute(0, 3, 1, 2).to(self.dtype)
+            for layer in convolutions:
+                features = _onednn._convolution_pointwise.default(features, *layer, "relu", [], "")
+            features = _onednn._linear_pointwise.default(_flatten(features), *hidden, "relu", [], "")
+            return functional.linear(features.float(), *self._head)
+
+        return forward
+
+    def backward(self, gradient: Tensor, inputs: Sequence[Tensor]) -> Gradients:
+        """From the gradient of forward's outputs."""
         *_, features, hidden = inputs
-        layers = [Layer(gradient.T @ hidden, gradient.sum(0))]
+        of_hidden = _through_relu(gradient @ self._head.weight, hidden).to(self.dtype)
+        small = [of_hidden.sum(0), gradient.T @ hidden, gradient.sum(0)]
 
-        gradient = _through_relu(gradient @ self._head.weight, hidden).to(self.dtype)
-        layers.append(Layer(self._linear(gradient.T, _flatten(features).T), gradient.sum(0)))
-        gradient = self._linear(gradient, self._hidden.weight.T)
+        gradient = self._linear(of_hidden, self._hidden.weight.T)
         gradient = gradient.view(features.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
-
         for depth in reversed(range(len(self._convolutions))):
             weight, bias = self._convolutions[depth]
             gradient, of_weight, of_bias = torch.ops.aten.convolution_backward.default(
@@ -65,19 +84,28 @@ class Network:
                 weight,
                 bias_sizes=bias.shape,
                 stride=_STRIDES[depth],
-                padding=[0, 0],
-                dilation=[1, 1],
+                padding=_NO_PADDING,
+                dilation=_NO_DILATION,
                 transposed=False,
-                output_padding=[0, 0],
+                output_padding=_NO_PADDING,
                 groups=1,
                 output_mask=[depth > 0, True, True],
             )
-            layers.append(Layer(of_weight * _PIXEL_SCALE if depth == 0 else of_weight, of_bias))
-        return layers[::-1]
+            of_weight = of_weight * _PIXEL_SCALE if depth == 0 else of_weight
+            small[:0] = [of_weight.permute(0, 2, 3, 1), of_bias]
+        flat = torch.cat([part.flatten() for part in small])
+        return Gradients(flat, of_hidden, _flatten(features))
+
+    def hidden_weight_gradient(self, of_hidden: Tensor, features: Tensor) -> Tensor:
+        return self._linear(of_hidden.T, features.T)
+
+    def _scaled_convolutions(self) -> list[Layer]:
+        first, *others = self._convolutions
+        return [Layer(first.weight * _PIXEL_SCALE, first.bias), *others]
 
     def _linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._onednn:
-            return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+        if self.uses_onednn:
+            return _onednn._linear_pointwise.default(rows, weight, bias, "none", [], "")
         return functional.linear(rows, weight, bias)
 
 
@@ -94,5 +122,5 @@ def _has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
         device.type == "cpu"
         and platform.machine() == "x86_64"
         and torch.backends.mkldnn.is_available()
-        and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        and (dtype == torch.float32 or _onednn._is_mkldnn_bf16_supported())
     )

@@ -4,7 +4,7 @@ Each lane plays its own pools. While the network chooses for one pool, the other
 weights don't change during a rollout, so every action is on-policy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class Rollout:
         self._staging = staging_buffer((envs, channels, height, width), torch.uint8, self._device)
         # Action, reward, terminated, truncated and live, which go to the device in one copy.
         self._outcomes = staging_buffer((5, steps, envs), torch.float32, self._device)
-        self._packed_hidden_weight: Tensor | None = None
+        self._forward: Callable[[Tensor], Tensor] = lambda frames: network.forward(frames)[0]
         sizes = {len(pool.frames) for pool in pools}
         self.policies = {size: self._build_policy(size) for size in sizes}
 
@@ -44,7 +44,8 @@ class Rollout:
         watch = Stopwatch()
         self._noise[:-1].copy_(torch.from_numpy(noise))
         watch.lap("transfer")
-        self._packed_hidden_weight = self._network.packed_hidden_weight(max(self.policies))
+        if self._network.uses_onednn:
+            self._forward = self._network.frozen(max(self.policies))
         watch.lap("inference")
         lanes = min(self._lanes.count, len(self._pools))
         times = self._lanes.run(lambda lane: self._play(self._pools[lane::lanes]), lanes)
@@ -94,7 +95,7 @@ class Rollout:
 
     def _build_policy(self, envs: int) -> Step:
         def policy(frames: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-            outputs, _ = self._network.forward(frames, self._packed_hidden_weight)
+            outputs = self._forward(frames)
             return outputs, (outputs[:, :-1] + noise).argmax(1)
 
         frames = example_frames(self.frames[0, :envs].shape, self._device)
