@@ -13,6 +13,7 @@ from .options import Count, Fraction, NonNegative, Options, Positive, Range, See
 ENVS_PER_CPU = 1
 ENVS_PER_CPU_WITH_ACCELERATOR = 8
 FRAMES_PER_STEP = 4
+CUSTOM_ENVS = "custom/"  # Starts the env id of a run on a caller's own envs.
 
 # What is computed. Rates compare only where these, and the number of ranks, are equal.
 WORKLOAD_FLAGS = (

@@ -11,7 +11,7 @@ from .config import Config
 from .errors import Refused
 from .launch import Launch
 
-_MEND = (
+MEND = (
     "install a torch built for this GPU and driver with PPO_ATARI_TORCH='VERSION INDEX_URL' "
     "make install, or pass --device cpu"
 )
@@ -33,7 +33,7 @@ def _find(asked: str | None, launch: Launch) -> torch.device:
     if accelerator is None or kind not in ("", accelerator.type):
         wanted = f"--device {asked} was given" if asked else "this process was assigned a GPU"
         found = f"only {accelerator.type}" if accelerator else "no accelerator"
-        raise Refused(f"{wanted}, but torch {torch.__version__} sees {found}: {_MEND}")
+        raise Refused(f"{wanted}, but torch {torch.__version__} sees {found}: {MEND}")
     count = torch.accelerator.device_count()
     # Slurm can give each rank one GPU, which every rank then knows as number 0.
     own_gpu = launch.world_size > 1 and count > 1

@@ -132,6 +132,8 @@ def join(
     if launch.world_size == 1:
         yield Ranks(stop)
         return
+    if dist.is_initialized():
+        raise Refused("torch.distributed is already set up: leave init_process_group to ppo_atari")
     timeout = timedelta(seconds=timeout_seconds)
     try:
         with _peer_errors():

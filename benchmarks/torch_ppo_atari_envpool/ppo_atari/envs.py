@@ -124,8 +124,8 @@ class Source(ABC):
     """Where a run's envs come from."""
 
     spaces: Spaces
-    divisible: bool
-    """Whether the envs can be opened as several pools."""
+    fixed_count: int | None = None
+    """The number of envs, if they exist already and so can be opened only as one pool."""
 
     @abstractmethod
     def open(self, envs: slice, seeds: Sequence[int], threads: int) -> Pool:
@@ -133,8 +133,6 @@ class Source(ABC):
 
 
 class Atari(Source):
-    divisible = True
-
     def __init__(self, env_id: str, max_episode_steps: int) -> None:
         import envpool
 

@@ -19,13 +19,15 @@ def atari_ids() -> list[str]:
     return sorted(name for name, spec in registry.specs.items() if spec[0] == "envpool.atari")
 
 
-def resolve(name: str) -> str:
+def resolve(name: str, quiet: bool = False) -> str:
     import envpool
 
     ids = {_plain(env_id.removesuffix("-v5")): env_id for env_id in atari_ids()}
     parts = _NAME.fullmatch(name.strip().lower())
     game = _plain(parts["game"]) if parts else ""
     if parts and game in ids:
+        if quiet:
+            return ids[game]
         if differences := _differences(parts):
             log.warning("--env-id %s runs as %s: %s", name, ids[game], differences)
         elif name != ids[game]:

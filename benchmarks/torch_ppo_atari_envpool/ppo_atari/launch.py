@@ -14,6 +14,8 @@ from .errors import Refused
 # Percent-encoded JSON, so that it crosses ssh and milabench's placeholders unchanged.
 # benchfile.py writes it too.
 VARIABLE = "PPO_ATARI_LAUNCH"
+# torchrun's flags for one node: a free port on loopback, where --standalone needs the host's name.
+ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,16 @@ class Launch:
     """This process's device under the per-GPU plan. A label, not a rank: GPUs 1 and 2 give 1, 2."""
     devices: list[str] = field(default_factory=list)
     """The devices of all the processes that share this machine."""
-    meet: bool = False
-    """Whether these processes were started together, and so wait for each other."""
+    meeting: str | None = None
+    """A new folder, if these processes were started together and are to wait for each other."""
     gpu_assigned: bool = False
     output_dir: str | None = None
     caller_dir: str | None = None
     """Where the user typed the command. voir has to run in the pack."""
     typed_flags: list[str] = field(default_factory=list)
     """The user's flags, which override the workload's."""
+    launcher_pid: int | None = None
+    """A process whose end also ends this one."""
     rank: int = 0
     local_rank: int = 0
     world_size: int = 1
@@ -93,5 +97,6 @@ def _from_torchrun(environ: Mapping[str, str]) -> dict[str, Any]:
         "world_size": int(environ["WORLD_SIZE"]),
         "device": None,
         "devices": devices,
-        "meet": False,
+        "meeting": None,
+        "launcher_pid": os.getppid(),
     }

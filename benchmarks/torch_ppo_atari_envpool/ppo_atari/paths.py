@@ -1,6 +1,7 @@
 """Where the pack's files are, and where new output goes."""
 
 import re
+import tempfile
 import time
 from itertools import count
 from pathlib import Path
@@ -42,6 +43,16 @@ def make_folder(folder: Path, flag: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise unwritable(flag, folder, error) from None
+
+
+def check_writable(file: Path, flag: str) -> None:
+    """Refuse now what could not be written later. Nothing is created."""
+    try:
+        nearest = next(folder for folder in file.absolute().parents if folder.exists())
+        with tempfile.TemporaryFile(dir=nearest):
+            pass
+    except OSError as error:
+        raise unwritable(flag, file, error) from None
 
 
 def unwritable(flag: str, path: Path, error: OSError) -> Refused:

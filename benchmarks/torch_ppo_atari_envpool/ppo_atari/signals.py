@@ -1,20 +1,33 @@
-"""SIGINT and SIGTERM as a request, which the work honours at its next safe point."""
+"""Reasons to stop, such as SIGINT and SIGTERM, which the work honours at its next safe point."""
 
 import signal
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from .errors import Interrupted
 
+WATCH_SECONDS = 0.5
 
-@dataclass
+
 class StopRequest:
-    signal_number: int = 0
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self.watchers: list[Callable[[], None]] = []
+        """Called twice a second while work goes on. One stops the work by raising."""
+        self._next_watch = 0.0
+        self._watching = threading.Lock()
 
     def check(self) -> None:
+        """Cheap, and safe from any thread."""
         if self.signal_number:
             raise Interrupted(self.signal_number)
+        if time.monotonic() > self._next_watch:
+            with self._watching:
+                for watch in self.watchers:
+                    watch()
+                self._next_watch = time.monotonic() + WATCH_SECONDS
 
 
 @contextmanager

@@ -15,8 +15,6 @@ SMALLEST_SIDE = 36  # The Nature CNN shrinks 36 pixels to one.
 
 
 class Vector(Source):
-    divisible = False
-
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
         if not isinstance(env, VectorEnv):
             raise Refused(f"envs is a {type(env).__name__}: give a gymnasium.vector.VectorEnv")
@@ -33,7 +31,7 @@ class Vector(Source):
                 f"give images of at least {SMALLEST_SIDE} x {SMALLEST_SIDE} pixels"
             )
         self.spaces = Spaces((channels, height, width), int(actions.n))
-        self.num_envs = env.num_envs
+        self.fixed_count = env.num_envs
         self._env = env
         self._first_action = int(actions.start)
 

@@ -1,0 +1,20 @@
+# The fixed workload through torch.compile. On CUDA, try ARGS=--cudagraphs too.
+torch_ppo_atari_envpool-compiled:
+  inherits: _defaults
+  definition: ..
+  install_variant: unpinned
+  install_group: torch_ppo_atari_envpool
+  enabled: true
+  weight: 1.0
+  tags: [monogpu, rl]
+  plan:
+    method: per_gpu
+  max_duration: 7200
+  argv:
+    --env-id: Breakout-v5
+    --num-envs: 128
+    --precision: tf32
+    --compile: true
+    --num-iterations: 33
+    --warmup-iterations: 3
+    --probe: true

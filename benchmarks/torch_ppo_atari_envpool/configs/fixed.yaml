@@ -1,0 +1,19 @@
+# 128 envs on any machine, at tf32: compares across machines, and with torchatari's figures.
+torch_ppo_atari_envpool-fixed:
+  inherits: _defaults
+  definition: ..
+  install_variant: unpinned
+  install_group: torch_ppo_atari_envpool
+  enabled: true
+  weight: 1.0
+  tags: [monogpu, rl]
+  plan:
+    method: per_gpu
+  max_duration: 7200
+  argv:
+    --env-id: Breakout-v5
+    --num-envs: 128
+    --precision: tf32
+    --num-iterations: 33
+    --warmup-iterations: 3
+    --probe: true

@@ -1,0 +1,20 @@
+# One policy on all the GPUs of a node, with 128 envs for each. The rate is their total.
+torch_ppo_atari_envpool-gpus:
+  inherits: _defaults
+  definition: ..
+  install_variant: unpinned
+  install_group: torch_ppo_atari_envpool
+  enabled: true
+  weight: 1.0
+  tags: [multigpu, rl]
+  plan:
+    method: njobs
+    n: 1
+  max_duration: 7200
+  argv:
+    --env-id: Breakout-v5
+    --num-envs: 128
+    --precision: tf32
+    --num-iterations: 33
+    --warmup-iterations: 3
+    --probe: true

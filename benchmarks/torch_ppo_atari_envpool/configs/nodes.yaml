@@ -1,0 +1,23 @@
+# One policy on all the GPUs of several nodes, which milabench's system file lists.
+torch_ppo_atari_envpool-nodes:
+  inherits: _defaults
+  definition: ..
+  install_variant: unpinned
+  install_group: torch_ppo_atari_envpool
+  enabled: true
+  weight: 1.0
+  tags: [multinode, rl]
+  plan:
+    method: njobs
+    n: 1
+  num_machines: 2
+  requires_capabilities:
+    - len(nodes) >= ${..num_machines}
+  max_duration: 7200
+  argv:
+    --env-id: Breakout-v5
+    --num-envs: 128
+    --precision: tf32
+    --num-iterations: 33
+    --warmup-iterations: 3
+    --probe: true

@@ -1,0 +1,17 @@
+# The default workload: the env count follows the CPUs available to each GPU.
+torch_ppo_atari_envpool:
+  inherits: _defaults
+  definition: .
+  install_variant: unpinned
+  install_group: torch_ppo_atari_envpool
+  enabled: true
+  weight: 1.0
+  tags: [monogpu, rl]
+  plan:
+    method: per_gpu
+  max_duration: 1800
+  argv:
+    --env-id: Breakout-v5
+    --num-iterations: 33
+    --warmup-iterations: 3
+    --probe: true

@@ -1,0 +1,88 @@
+"""Training and evaluation from Python. torch is loaded by the first call, not by the import."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .config import CUSTOM_ENVS, Config
+from .errors import Refused
+from .eval_config import EvalConfig, Evaluation
+from .launch import Launch
+from .options import flag
+from .record.observer import Observer
+from .results import Iteration, Result
+
+if TYPE_CHECKING:
+    from gymnasium.vector import VectorEnv
+
+
+def train(
+    config: Config | None = None,
+    *,
+    envs: "VectorEnv[Any, Any, Any] | None" = None,
+    on_iteration: Callable[[Iteration], object] | None = None,
+) -> Result:
+    """Train, write the output folder and return the result. Nothing is printed.
+
+    `envs` replaces envpool's games, and is left open. `on_iteration` is called after each
+    iteration, on the first rank, and its time counts against the rate. Bad input raises Refused,
+    and a run that cannot give a true result raises RunFailed.
+    """
+    config = Config() if config is None else config
+    if not isinstance(config, Config):
+        raise Refused(f"config is a {type(config).__name__}: give a ppo_atari.Config")
+    if on_iteration is not None and not callable(on_iteration):
+        raise Refused(f"on_iteration is a {type(on_iteration).__name__}: give a function")
+    from . import resume, training
+    from .vector import Vector
+
+    job = training.Job(config, Launch.from_environment())
+    job.observers = [_Callback(on_iteration)] if on_iteration else []
+    if envs is not None:
+        job.envs = Vector(envs)
+        job.config = _for_custom_envs(config, envs)
+    if config.resume:
+        defaults = vars(Config())
+        given = {name: value for name, value in vars(job.config).items() if value != defaults[name]}
+        job.config, job.resumed = resume.continued(given, job.launch)
+    return training.train(job)
+
+
+def evaluate(
+    checkpoint: str | os.PathLike[str],
+    *,
+    episodes: int = 20,
+    envs: "VectorEnv[Any, Any, Any] | None" = None,
+    seed: int = 1,
+    greedy: bool = False,
+    max_episode_steps: int | None = None,
+    device: str | None = None,
+    video: Path | None = None,
+) -> Evaluation:
+    """Play whole games with the policy in a model file, a checkpoint or an output folder."""
+    options = EvalConfig(Path(checkpoint), episodes, seed, greedy, max_episode_steps, device, video)
+    from . import evaluation
+    from .vector import Vector
+
+    return evaluation.evaluate(options, None if envs is None else Vector(envs), check=lambda: None)
+
+
+class _Callback(Observer):
+    def __init__(self, on_iteration: Callable[[Iteration], object]) -> None:
+        self._on_iteration = on_iteration
+
+    def iteration(self, iteration: Iteration) -> None:
+        self._on_iteration(iteration)
+
+
+def _for_custom_envs(config: Config, envs: "VectorEnv[Any, Any, Any]") -> Config:
+    if config.num_envs not in (None, envs.num_envs):
+        raise Refused(f"num_envs is {config.num_envs}, and envs has {envs.num_envs}: leave it out")
+    for name in ("probe", "capture_video", "max_episode_steps", "envs_per_cpu"):
+        if getattr(config, name) != getattr(Config, name):
+            raise Refused(f"{flag(name)} applies only to envpool's games: drop it or envs=")
+    name = type(envs.unwrapped).__name__ if config.env_id == Config.env_id else config.env_id
+    env_id = CUSTOM_ENVS + name.removeprefix(CUSTOM_ENVS)
+    return dataclasses.replace(config, env_id=env_id, num_envs=envs.num_envs)

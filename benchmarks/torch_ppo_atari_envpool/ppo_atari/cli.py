@@ -1,0 +1,78 @@
+"""The `ppo-atari` command: picks a subcommand, and turns its errors into a line and a status."""
+
+import contextlib
+import difflib
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from .errors import Interrupted, Refused, RunFailed
+from .text import printable, table
+from .version import __version__
+
+COMMANDS = {
+    "train": "one training process",
+    "bench": "the benchmark through voir alone, into a run folder in milabench's format",
+    "report": "milabench's figures for a run, and what limited it",
+    "compare": "is run B faster than run A?",
+    "sweep": "the rate across env counts and CPU budgets",
+    "eval": "scores of a saved policy, and a video",
+    "prepare": "check that a run with these flags can work here",
+}
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    if status := run(sys.argv[1:] if words is None else words):  # voir logs even exit(0) as an error.
+        sys.exit(status)
+
+
+def run(words: Sequence[str]) -> int:
+    handler = _Messages()
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    logging.getLogger(__package__).addHandler(handler)
+    try:
+        status = _dispatch(words)
+        sys.stdout.flush()
+        return status
+    except (Refused, RunFailed, Interrupted) as error:
+        return _fail(error, error.exit_status)
+    except KeyboardInterrupt:
+        return _fail(Interrupted(signal.SIGINT), 128 + signal.SIGINT)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python complains again at exit.
+        return RunFailed.exit_status
+    except OSError as error:
+        return _fail(error, RunFailed.exit_status)
+    finally:
+        logging.getLogger(__package__).removeHandler(handler)
+
+
+def _dispatch(words: Sequence[str]) -> int:
+    name = words[0] if words else ""
+    if name in ("--help", "-h"):
+        print("usage: ppo-atari COMMAND [--help] [flags]\n")
+        print(table(list(COMMANDS.items()), left=2))
+        return 0
+    if name == "--version":
+        print(__version__)
+        return 0
+    if name not in COMMANDS:
+        choices = ", ".join(difflib.get_close_matches(name, COMMANDS, n=1) or COMMANDS)
+        problem = f"{name!r} is not a command" if words else "a command is missing"
+        raise Refused(f"{problem}: try {choices}")
+    return int(importlib.import_module(f".commands.{name}", __package__).run(words[1:]) or 0)
+
+
+def _fail(error: Exception, status: int) -> int:
+    with contextlib.suppress(OSError):
+        print(f"error: {printable(error)}", file=sys.stderr, flush=True)
+    return status
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Everything that a run writes or shows while it trains."""

@@ -1,0 +1,137 @@
+"""A milabench entry, read as far as `ppo-atari bench` needs it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import flags
+from .config import Config
+from .errors import Refused
+from .instrument import VoirOptions
+from .reading import MAX_NESTING, Maybe, check
+from .text import is_file_name
+from .yaml_file import read_yaml
+
+_ENTRY = {
+    "group": Maybe(str),
+    "plan": Maybe({"method": str}),
+    "voir": Maybe({"options": Maybe({str: object})}),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    weight: float
+    per_gpu: bool
+    """One process for each GPU. Otherwise one policy over all of them."""
+    machines: int
+    argv: list[str]
+    voir: VoirOptions
+
+
+def read_workload(path: Path, select: str | None = None) -> Workload:
+    entries = _entries(path, seen=set())
+    resolved = {name: _inherit(name, entries, path) for name in entries if name[:1] not in "_*"}
+    names = [n for n, entry in resolved.items() if entry.get("enabled") not in (False, "false")]
+    chosen = [name for name in names if select in (None, name)]
+    if len(chosen) != 1:
+        mend = f"--select one of {', '.join(names)}" if names else "add one, as in dev.yaml"
+        raise Refused(f"{path} has {len(chosen)} enabled entries to run: {mend}")
+    name, entry = chosen[0], resolved[chosen[0]]
+    check(entry, _ENTRY, path)
+    try:
+        method = (entry.get("plan") or {}).get("method", "per_gpu").replace("-", "_")
+        if method not in ("per_gpu", "njobs"):
+            raise Refused(f"the plan {method!r} is unknown: give per_gpu or njobs")
+        if not is_file_name(name):
+            raise Refused(f"the entry's name {name!r} cannot be a file's name: rename it")
+        argv = _words(entry.get("argv") or {})
+        flags.read(Config, argv)
+        return Workload(
+            name=name,
+            group=entry.get("group") or name,
+            weight=_number("weight", entry.get("weight", 1), float),
+            per_gpu=method == "per_gpu",
+            machines=_number("num_machines", entry.get("num_machines", 1), int),
+            argv=argv,
+            voir=_voir_options((entry.get("voir") or {}).get("options") or {}),
+        )
+    except Refused as refusal:
+        raise Refused(f"{path}: {refusal}") from None
+
+
+def _entries(path: Path, seen: set[Path]) -> dict[str, Any]:
+    if path.resolve() in seen or len(seen) > MAX_NESTING:
+        raise Refused(f"{path} is included twice, or is one of over {MAX_NESTING} included files")
+    seen.add(path.resolve())
+    content = read_yaml(path)
+    if not isinstance(content, dict):
+        raise Refused(f"{path} holds no milabench entry: see dev.yaml for one")
+    includes = content.pop("include", None) or []
+    includes = [includes] if isinstance(includes, str) else includes
+    check(includes, [str], path, "'include'")
+    check(content, {str: dict}, path)
+    entries: dict[str, Any] = {}
+    for included in includes:
+        entries = _merged(entries, _entries(path.parent / Path(included).expanduser(), seen))
+    return _merged(entries, {str(name): entry for name, entry in content.items()})
+
+
+def _inherit(name: str, entries: dict[str, Any], path: Path) -> dict[str, Any]:
+    entry, line = {}, [name]
+    while True:
+        own = entries.get(line[-1], {})
+        entry, parent = _merged(own, entry), own.get("inherits")
+        if parent is None:
+            return _merged(entry, entries.get("*", {}))
+        if parent in line or str(parent) not in (*entries, "_defaults"):
+            raise Refused(f"{path}: {line[-1]} inherits {parent!r}, which is missing or itself")
+        line.append(str(parent))
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    both = [key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)]
+    return under | over | {key: _merged(under[key], over[key]) for key in both}
+
+
+def _words(argv: Any) -> list[str]:
+    """By milabench's rules: true gives a bare flag, null drops it, and false is an error."""
+    if isinstance(argv, list):
+        return [str(word) for word in argv]
+    if not isinstance(argv, dict):
+        raise Refused(f"argv is {argv!r}: give a mapping of flags to values")
+    words = []
+    for name, value in argv.items():
+        if value is False:
+            raise Refused(f"argv has {name}: false: write null to drop a flag, or its --no- form")
+        if value is not None:
+            words += [str(name)] if value is True else [str(name), str(value)]
+    return words
+
+
+def _voir_options(given: dict[str, Any]) -> VoirOptions:
+    defaults = dataclasses.asdict(VoirOptions())
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in defaults:
+            raise Refused(f"the voir option {name!r} is unknown: give {', '.join(defaults)}")
+        kind = type(defaults[name])
+        if kind in (int, float) and value is not None:
+            values[name] = _number(name, value, kind)
+    options = VoirOptions(**values)
+    options.flags()
+    return options
+
+
+def _number(name: str, value: Any, kind: Any) -> Any:
+    try:
+        number = float(str(value))
+        if math.isfinite(number) and kind(number) == number:
+            return kind(number)
+    except ValueError:
+        pass
+    raise Refused(f"{name} is {value!r}: give a {'whole ' if kind is int else ''}number")

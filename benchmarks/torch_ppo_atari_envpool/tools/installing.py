@@ -1,0 +1,93 @@
+"""What both install routes share. It runs before anything is installed, also on an old Python."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+PACK = Path(__file__).resolve().parents[1]
+TORCH_VARIABLE = "PPO_ATARI_TORCH"
+
+_MACHINES = ("x86_64", "aarch64")
+_OLDEST_PYTHON, _OLDEST_GLIBC = (3, 11), (2, 28)
+
+
+class InstallError(Exception):
+    pass
+
+
+def check_platform() -> None:
+    if sys.version_info < _OLDEST_PYTHON:
+        raise InstallError(
+            f"Python 3.11 or later is needed, and this is {platform.python_version()}, for which "
+            "envpool is too old: use `make PYTHON=python3.12`, or a milabench on a newer Python"
+        )
+    library, version = platform.libc_ver()
+    has_glibc = library == "glibc" and tuple(map(int, version.split(".")[:2])) >= _OLDEST_GLIBC
+    if platform.system() != "Linux" or platform.machine() not in _MACHINES or not has_glibc:
+        raise InstallError(
+            "the benchmark needs envpool's wheels for Linux on x86-64 or aarch64 with glibc 2.28 "
+            f"or later, and this is {platform.platform()}: use such a machine or container"
+        )
+
+
+class Environment:
+    """A virtual environment, and the notes in it of which phases have succeeded there."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.python = str(folder / "bin" / "python")
+        self._notes = folder / "ppo_atari_notes"
+        self.torch = os.environ.get(TORCH_VARIABLE, self.read("torch")).strip()
+        """The user's choice of torch, which is remembered until the variable is set again."""
+
+    def note_path(self, note: str) -> Path:
+        return self._notes / note
+
+    def read(self, note: str) -> str:
+        return self.note_path(note).read_text() if self.note_path(note).exists() else ""
+
+    def write(self, note: str, text: str) -> None:
+        self._notes.mkdir(exist_ok=True)
+        self.note_path(note).write_text(text)
+
+    def has(self, phase: str) -> bool:
+        return Path(self.python).exists() and self.read(phase) == self._fingerprint()
+
+    def mark(self, phase: str, succeeded: bool) -> None:
+        if self.folder.exists():
+            self.write(phase, self._fingerprint() if succeeded else "")
+
+    def pip_steps(self, *requirements: str) -> list[list[str]]:
+        """Arguments for `python -m pip`. pip, unlike uv, honours a site's wheelhouse."""
+        version, index = self._torch_choice()
+        constraints = (PACK / "constraints.txt").read_text()
+        self.write("constraints.txt", re.sub(r"(?m)^torch==.*$", f"torch=={version}", constraints))
+        install = ["install", "-c", str(self.note_path("constraints.txt"))]
+        steps = []
+        if self.torch != self.read("torch"):  # pip takes one build of a version for any other.
+            steps.append(["uninstall", "--yes", "torch"])
+        if index:
+            steps.append(["install", f"torch=={version}", "--index-url", index])
+        return [*steps, [*install, "-r", str(PACK / "requirements.in"), *requirements]]
+
+    def installed(self) -> None:
+        self.write("torch", self.torch)
+        self.mark("install", True)
+
+    def _torch_choice(self) -> tuple[str, str | None]:
+        choice = re.fullmatch(r"(\d[\w.+*]*)?\s*((?:https?|file)://\S+)?", self.torch)
+        if not choice:
+            raise InstallError(
+                f"{TORCH_VARIABLE}={self.torch!r}: give a torch version, an index URL, or both"
+            )
+        tested = re.findall(r"(?m)^torch==(\S+)", (PACK / "constraints.txt").read_text())[0]
+        return choice[1] or tested, choice[2]
+
+    def _fingerprint(self) -> str:
+        files = [(PACK / name).read_text() for name in ("requirements.in", "constraints.txt")]
+        return hashlib.sha256(repr([*files, self.torch, str(self.folder.resolve())]).encode()).hexdigest()

@@ -1,0 +1,148 @@
+"""The make targets, through milabench if there is one, and through .venv if not."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from installing import PACK, Environment, InstallError, check_platform
+
+NAME = "torch_ppo_atari_envpool"
+ROOT = PACK.parents[1] if PACK.parent.name == "benchmarks" else PACK.parent
+
+
+def call(*command: str | Path, pythonpath: bool = False) -> int:
+    """Waits through SIGINT, which the terminal sends to the command too, and passes SIGTERM on."""
+    extra = {"PYTHONPATH": str(PACK)} if pythonpath else {}
+    process = subprocess.Popen([str(word) for word in command], env={**os.environ, **extra})
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    return process.wait()
+
+
+def must(what: str, *command: str | Path) -> None:
+    if call(*command):
+        raise InstallError(f"{what} failed: see above")
+
+
+def typed_flags() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("PPO_ATARI_ARGS", ""))
+    except ValueError as error:
+        raise InstallError(f"ARGS cannot be split into words: {error}") from None
+
+
+def base_folder() -> Path:
+    if asked := os.environ.get("MILABENCH_BASE"):
+        return Path(asked).expanduser().absolute()
+    (ROOT / "base").mkdir(exist_ok=True)
+    (ROOT / "base" / ".gitignore").write_text("*\n")  # The pack may be in another repository.
+    return ROOT / "base"
+
+
+class Alone:
+    def __init__(self) -> None:
+        check_platform()
+        if not (ROOT / "pyproject.toml").exists() or (ROOT / "milabench").is_dir():
+            raise InstallError("the pack alone needs milabench: put it on PATH, or set MILABENCH")
+        self.environment = Environment(ROOT / ".venv")
+
+    def install(self, extra: str = "") -> None:
+        environment = self.environment
+        if not (environment.folder / "bin" / "pip").exists():
+            must("creating .venv", sys.executable, "-m", "venv", environment.folder)
+        for phase in ("install", "prepare"):
+            environment.mark(phase, False)
+        for step in environment.pip_steps("-e", f"{ROOT}[{extra}]" if extra else str(ROOT)):
+            must("pip", environment.python, "-m", "pip", *step, "--quiet")
+        environment.installed()
+
+    def ensure_extra(self, extra: str) -> None:
+        if not (self.environment.has("install") and self.environment.has(extra)):
+            print(f"Installing the benchmark and its {extra} extra into .venv", flush=True)
+            self.install(extra)
+            self.environment.mark(extra, True)
+
+    def prepare(self, config: Path) -> None:
+        must("prepare", self.environment.python, PACK / "prepare.py", *typed_flags_of_main())
+        self.environment.mark("prepare", True)
+
+    def run(self, config: Path) -> int:
+        bench = [self.environment.python, "-m", "ppo_atari", "bench"]
+        return call(*bench, "--config", config, "--base", base_folder(), *typed_flags())
+
+
+def typed_flags_of_main() -> list[str]:
+    """ARGS without the flags that only `bench` takes."""
+    words, kept = iter(typed_flags()), []
+    for word in words:
+        name, attached, _ = word.replace("_", "-").partition("=")
+        if name not in ("--config", "--select", "--base", "--run-name", "--processes"):
+            kept.append(word)
+        elif not attached:
+            next(words, None)
+    return kept
+
+
+class Milabench:
+    """milabench exits 0 after most failures, so each phase is judged by what it left behind."""
+
+    def __init__(self, executable: str) -> None:
+        found = shutil.which(str(Path(executable).expanduser()))
+        if not found:
+            raise InstallError(f"MILABENCH={executable} is not a program: mend it, or set MILABENCH=")
+        self._executable, self._base = found, base_folder()
+        self.environment = Environment(self._base / "venv" / NAME)
+
+    def install(self) -> None:
+        self._checked("install", PACK / "dev.yaml")
+
+    def prepare(self, config: Path) -> None:
+        self._checked("prepare", config)
+
+    def run(self, config: Path) -> int:
+        name = time.strftime("%Y-%m-%d_%H-%M-%S") + f".{os.getpid()}"
+        self._phase("run", config, "--run-name", name)
+        print(flush=True)
+        report = [self.environment.python, "-m", "ppo_atari", "report", "--short", "--check"]
+        return call(*report, self._base / "runs" / name, pythonpath=True)
+
+    def _phase(self, phase: str, config: Path, *more: str) -> None:
+        typed_flags()
+        selection = ["--config", str(config), "--select", PACK.name, "--base", str(self._base)]
+        call(self._executable, phase, *selection, *more)
+
+    def _checked(self, phase: str, config: Path) -> None:
+        self.environment.mark(phase, False)
+        self._phase(phase, config)
+        if not self.environment.has(phase):
+            raise InstallError(f"milabench {phase} failed: see above")
+
+
+def main(target: str, *extras: str) -> int:
+    if target == "extra":
+        Alone().ensure_extra(*extras)
+        return 0
+    milabench = os.environ.get("MILABENCH", shutil.which("milabench"))
+    route = Milabench(milabench) if milabench else Alone()
+    config = PACK / "configs" / f"{target}.yaml"
+    config = config if config.exists() else PACK / "dev.yaml"
+    if target == "install" or not route.environment.has("install"):
+        print(f"Installing into {route.environment.folder}", flush=True)
+        route.install()
+    if target == "prepare" or (target != "install" and not route.environment.has("prepare")):
+        route.prepare(config)
+    return 0 if target in ("install", "prepare") else route.run(config)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(*sys.argv[1:]))
+    except (InstallError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,18 @@
+"""Connects main.py to voir. voir cannot read postponed annotations, so they stay off here."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from voir import configurable
+from voir.instruments import dash
+
+from ppo_atari.instrument import VoirOptions, attach
+
+
+@configurable
+def instrument_main(overseer: Any, options: VoirOptions) -> Iterator[Any]:
+    if options.dash:
+        overseer.require(dash)
+    yield overseer.phases.load_script
+    with attach(overseer.log, options):
+        yield overseer.phases.run_script

@@ -1,0 +1,2 @@
+include:
+  - benchmarks/torch_ppo_atari_envpool/dev.yaml
