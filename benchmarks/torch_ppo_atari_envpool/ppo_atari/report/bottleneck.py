@@ -1,0 +1,37 @@
+"""One sentence on what limited a run, and what would help."""
+
+from typing import Any
+
+_ANYWHERE = {
+    "emulation": "more or faster CPUs for each process would help",
+    "communication": "more envs for each rank, fewer minibatches or a faster link would help",
+    "other": "fewer checkpoints, a faster disk or longer iterations would help",
+}
+_ON_A_CPU = {
+    "inference": "more envs would help, as each forward pass is small",
+    "transfer": "faster memory would help",
+    "update": "more CPUs or an accelerator would help, as this is dense arithmetic",
+}
+_ON_AN_ACCELERATOR = {
+    "inference": "more envs, --compile or --cudagraphs would help, as each forward pass is small",
+    "transfer": "CPUs on the GPU's own NUMA node, or a faster link to it, would help",
+    "update": "a faster GPU, a lower --precision, --compile or --cudagraphs would help",
+}
+_IDLE_GPU = 0.5
+
+
+def sentence(shares: dict[str, float], result: dict[str, Any], gpu_load: float | None) -> str:
+    if shares:
+        phase = max(shares, key=lambda name: shares[name])
+        on_cpu = result["resources"].get("device", "cpu") == "cpu"
+        advice = (_ANYWHERE | (_ON_A_CPU if on_cpu else _ON_AN_ACCELERATOR)).get(phase)
+        if result["config"].get("engine") == "reference":
+            advice = "--engine fast would help"
+        found = f"The bottleneck is {phase}, with {shares[phase]:.0%} of the time"
+        return f"{found}: {advice}." if advice else f"{found}."
+    if gpu_load is None:
+        return "The bottleneck is unknown: the run recorded no phases."
+    found = f"The run recorded no phases, but its median GPU load was {gpu_load:.0%}"
+    if gpu_load < _IDLE_GPU:
+        return f"{found}: the bottleneck is on the CPU side, and faster CPUs would help."
+    return f"{found}: the bottleneck is the GPU, and a faster one would help."

@@ -1,0 +1,112 @@
+"""A run's charts, as SVG."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, PercentFormatter
+
+from ..results import RECENT_GAMES
+from ..text import printable
+from .runs import Run
+from .summary import phase_shares
+
+_MOST_POINTS = 500
+_STYLE = {
+    "text.parse_math": False,  # Labels come from users' files.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+}
+
+
+@contextmanager
+def chart(output: io.BytesIO, kind: str = "svg") -> Iterator[Axes]:
+    """Axes in our style, which are saved when the block ends."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(5, 3), layout="constrained")
+        yield figure.subplots()
+        figure.savefig(output, format=kind, dpi=160)
+
+
+def charts(run: Run) -> dict[str, bytes | None]:
+    """By title. None where the run recorded nothing to draw."""
+    drawings: dict[str, Callable[[Axes, Run], None]] = {
+        "Rate over time": _rates,
+        "Where the time went": _phases,
+        "Utilisation": _utilisation,
+        "Learning curve": _scores,
+    }
+    found: dict[str, bytes | None] = {}
+    for title, draw in drawings.items():
+        with chart(svg := io.BytesIO()) as axes:
+            draw(axes, run)
+            if len(axes.lines) > 1 or (axes.lines and draw is _utilisation):
+                axes.legend(ncols=4, fontsize="small")
+        found[title] = svg.getvalue() if axes.has_data() else None
+    return found
+
+
+def _rates(axes: Axes, run: Run) -> None:
+    times = [time for process in run.processes for time in process.times]
+    timed = None not in times
+    start = min(filter(None, times), default=0)
+    for process in run.processes:
+        seconds = [(time or start) - start for time in process.times]
+        _line(axes, seconds if timed else range(len(seconds)), process.rates, process.label)
+    axes.set(xlabel="seconds" if timed else "measurement", ylabel="steps/s")
+    axes.set_ylim(0, 1.15 * max(run.rates, default=1))
+
+
+def _phases(axes: Axes, run: Run) -> None:
+    if shares := phase_shares(run):
+        bars = axes.barh([printable(name)[:20] for name in shares], list(shares.values()))
+        axes.bar_label(bars, [f"{share:.0%}" for share in shares.values()], padding=3)
+        axes.invert_yaxis()
+        axes.set(xlim=(0, 1.1), xlabel="share of the measured time")
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _utilisation(axes: Axes, run: Run) -> None:
+    timed = all(reading.time for process in run.processes for reading in process.gpu)
+    for process in run.processes:
+        for device in sorted({reading.device for reading in process.gpu}):
+            own = [reading for reading in process.gpu if reading.device == device]
+            seconds = [(reading.time or 0) - (own[0].time or 0) for reading in own]
+            loads = [reading.load for reading in own]
+            _line(axes, seconds if timed else range(len(own)), loads, f"GPU {device}")
+        if output := process.output:
+            budget = output.result["resources"].get("cpu_budget") or 1
+            known = [one for one in output.measured if one.cpu_seconds is not None]
+            loads = [(one.cpu_seconds or 0) / one.seconds / budget for one in known]
+            _line(axes, [one.ended for one in known], loads, f"CPU budget {process.label}")
+    axes.set(xlabel="seconds" if timed else "reading", ylabel="busy", ylim=(0, 1.1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _scores(axes: Axes, run: Run) -> None:
+    for process in run.processes:
+        if process.output and process.output.scores:
+            steps, scores = zip(*process.output.scores, strict=True)
+            _line(axes, steps, running_mean(scores, RECENT_GAMES), process.label)
+    axes.set(xlabel="steps", ylabel=f"mean of the last {RECENT_GAMES} games")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def running_mean(values: Sequence[float], window: int) -> list[float]:
+    sums = np.convolve(values, np.ones(window))[: len(values)]
+    return list(sums / np.minimum(np.arange(1, len(values) + 1), window))
+
+
+def _line(axes: Axes, xs: Sequence[float], ys: Sequence[float], label: str) -> None:
+    if len(xs):
+        parts = np.array_split(np.array([xs, ys], dtype=float), min(len(xs), _MOST_POINTS), axis=1)
+        x, y = np.array([part.mean(axis=1) for part in parts]).T
+        axes.plot(x, y, marker="." if len(x) < 60 else None, label=printable(label)[:20])

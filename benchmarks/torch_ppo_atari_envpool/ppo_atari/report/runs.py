@@ -1,0 +1,76 @@
+"""A folder, to the processes of one benchmark's run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import Refused
+from ..results import RESULT_FILE
+from .process import Process, entry_of, from_data_file, from_output_folder
+
+_OUR_NAMES = ("torch_ppo_atari_envpool", "torchatari")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    name: str
+    launcher: str
+    processes: list[Process]
+
+    @property
+    def rates(self) -> list[float]:
+        return [rate for process in self.processes for rate in process.rates]
+
+    @property
+    def reporting(self) -> list[Process]:
+        return [process for process in self.processes if process.reports_rates]
+
+
+def read_run(path: Path, select: str | None = None) -> Run:
+    try:
+        folder = path.parent if path.name == RESULT_FILE and path.is_file() else path
+        if not folder.is_dir():
+            raise Refused(f"{path} is not a folder: give a run folder, or a train output folder")
+        if logs := sorted(file for file in folder.iterdir() if file.suffix == ".data"):
+            return _from_logs(folder, logs, select)
+        if (folder / RESULT_FILE).exists():
+            return Run(folder, "train", "ppo-atari train", [from_output_folder(folder, "0")])
+        if results := sorted(folder.glob(f"D*/{RESULT_FILE}")):
+            siblings = [from_output_folder(file.parent, file.parent.name) for file in results]
+            return Run(folder, "train", "ppo-atari train", siblings)
+        raise _no_run(folder)
+    except OSError as error:
+        raise Refused(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _from_logs(folder: Path, logs: list[Path], select: str | None) -> Run:
+    entries = {log: entry_of(log) for log in logs}
+    names = sorted({entry["name"] for entry in entries.values() if entry})
+    if not names:
+        raise Refused(f"{logs[0]} is cut short or not milabench's: it has no config event")
+    ours = [name for name in names if name.startswith(_OUR_NAMES)] or names
+    chosen = [name for name in names if name == select] if select else ours
+    if len(chosen) != 1:
+        raise Refused(f"{folder} holds {', '.join(ours)}: --select one of them")
+    (name,) = chosen
+    processes = []
+    for log, entry in entries.items():
+        if entry and entry["name"] == name:
+            processes.append(from_data_file(log, entry))
+        elif entry is None and log.name.startswith(f"{name}."):
+            label = log.stem.removeprefix(f"{name}.")
+            processes.append(Process(label, failure="its log is cut short"))
+    launchers = (process.config.get("launcher") for process in processes)
+    return Run(folder, name, next(filter(None, launchers), "milabench"), processes)
+
+
+def _no_run(folder: Path) -> Refused:
+    inside = [
+        file
+        for pattern in ("*/*.data", "runs/*/*.data", f"*/{RESULT_FILE}")
+        for file in folder.glob(pattern)
+        if not file.parent.name.startswith(("install", "prepare"))
+    ]
+    newest = max(inside, key=lambda file: file.stat().st_mtime, default=None)
+    mend = f"the newest run inside it is {newest.parent}" if newest else "give a run's own folder"
+    return Refused(f"{folder} holds no .data file and no {RESULT_FILE}: {mend}")

@@ -1,0 +1,48 @@
+"""How well a series of rates fixes its mean, given that each rate resembles the one before.
+
+The series is taken as AR(1). A short series understates its own correlation, so the estimate is
+corrected for that bias and then raised by a part of its standard error.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+LEVEL = 0.95
+FEWEST_RATES = 10
+
+_CAUTION = 0.5
+# Student's two-sided 95% quantile, as a series in one over the degrees of freedom.
+_T_SERIES = (1.95996, 2.37227, 2.82250, 2.55585, 1.58951)
+
+
+class Error(NamedTuple):
+    relative: float
+    """The standard error of the mean, over the mean."""
+    freedom: float
+
+
+def error_of_mean(rates: Sequence[float]) -> Error:
+    count, mean = len(rates), statistics.fmean(rates)
+    deviations = [rate / mean - 1 for rate in rates]
+    squares = math.fsum(deviation**2 for deviation in deviations)
+    if squares < 1e-24:
+        return Error(0.0, count)
+    seen = math.fsum(a * b for a, b in pairwise(deviations)) / squares
+    raised = seen + (1 + 4 * seen) / count + _CAUTION * math.sqrt(max(0, 1 - seen**2) / count)
+    correlation = min(max(raised, 0.0), 1.0)
+    independent = max(2.0, count * (1 - correlation) / (1 + correlation))
+    return Error(math.sqrt(squares / count / (independent - 1)), max(2.0, independent - 1))
+
+
+def margin_of_ratio(first: Sequence[float], second: Sequence[float]) -> float:
+    """The ratio of the means is known to within this factor, at the confidence LEVEL."""
+    errors = error_of_mean(first), error_of_mean(second)
+    variance = sum(error.relative**2 for error in errors)
+    if variance == 0:
+        return 1.0
+    freedom = variance**2 / sum(error.relative**4 / error.freedom for error in errors)
+    quantile = sum(term / freedom**power for power, term in enumerate(_T_SERIES))
+    return math.exp(quantile * math.sqrt(variance))

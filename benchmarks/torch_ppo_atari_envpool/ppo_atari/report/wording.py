@@ -1,0 +1,115 @@
+"""A summary as table rows and labelled facts, for the terminal and the page alike."""
+
+from typing import Any
+
+from ..results import describe_target
+from ..text import counted, figure
+
+Summary = dict[str, Any]
+
+
+def milabench_table(summary: Summary) -> list[list[str]]:
+    def percent(value: float | None) -> str:
+        return "-" if value is None else f"{value:.1f}%"
+
+    cells = {
+        "bench": summary["name"],
+        "fail": str(summary["fail"]),
+        "n": str(summary["n"]),
+        "perf": figure(summary["perf"], ".2f"),
+        "sem%": percent(summary["sem%"]),
+        "std%": percent(summary["std%"]),
+        "peak_memory": figure(summary["peak_memory"], ".0f"),
+        "score": figure(summary["score"], ".2f"),
+    }
+    return [list(cells), list(cells.values())]
+
+
+def process_table(summary: Summary) -> list[list[str]]:
+    return [["process", "CPUs", "steps/s", "rates", "ended"]] + [
+        [
+            process["label"],
+            _spans(process["cpus"]),
+            figure(process["perf"]),
+            str(process["rates"]),
+            "badly" if process["failure"] else "ok",
+        ]
+        for process in summary["processes"]
+    ]
+
+
+def main_facts(summary: Summary) -> list[tuple[str, str]]:
+    facts = [("Rate", _rate(summary)), ("Workload", _workload(summary))]
+    if resources := summary["resources"]:
+        why = resources.get("cpu_reason") or resources.get("cpu_source")
+        facts.append(("CPU budget", f"{resources.get('cpu_budget')} ({why})"))
+    shares = [f"{name} {share:.0%}" for name, share in summary["phases"].items() if share > 0]
+    facts += [("Time", ", ".join(shares)), ("Limit", _limit(summary["limit"]))]
+    for process in summary["processes"]:
+        if process["target"]:
+            label = f"Target, {process['label']}" if len(summary["processes"]) > 1 else "Target"
+            facts.append((label, describe_target(process["target"])))
+    return [(label, text) for label, text in facts if text]
+
+
+def background_facts(summary: Summary) -> list[tuple[str, str]]:
+    machine = summary["machine"]
+    cpus = machine.get("logical_cpus") and f"{machine['logical_cpus']} CPUs"
+    parts = (machine.get("hostname"), machine.get("cpu"), cpus, machine.get("accelerator"))
+    facts = [
+        ("Machine", ", ".join(str(part) for part in parts if part)),
+        ("Versions", ", ".join(f"{name} {number}" for name, number in summary["versions"].items())),
+        ("GPU load", "" if summary["gpu_load"] is None else f"median {summary['gpu_load']:.0%}"),
+    ]
+    return [(label, text) for label, text in facts if text]
+
+
+def provenance(summary: Summary) -> str:
+    if summary["launcher"] == "milabench":
+        return "Run by milabench."
+    return f"milabench did not run this: {summary['launcher']} did. The formulas are milabench's."
+
+
+def _rate(summary: Summary) -> str:
+    if summary["perf"] is None:
+        return "none was measured"
+    each = " for each process" if len(summary["processes"]) > 1 else ""
+    doubt = ", in a run that did not succeed" if summary["fail"] else ""
+    return (
+        f"{summary['perf']:,.1f} steps/s ({summary['frames_per_second']:,.0f} frames/s){each}, "
+        f"from {counted(summary['rates'], 'rate')}{doubt}"
+    )
+
+
+def _workload(summary: Summary) -> str:
+    if not (work := summary["workload"]):
+        return ""
+    parts = [
+        f"{work['env_id']}, {work['num_envs']} envs x {work['num_steps']} steps",
+        f"{work['num_minibatches']} minibatches, {work['update_epochs']} epochs",
+        work["precision"],
+        work["target_kl"] and f"target KL {work['target_kl']}",
+        work["world_size"] > 1 and f"{work['world_size']} ranks",
+        summary["engine"] and f"engine {summary['engine']} on {summary['resources'].get('device')}",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def _limit(limit: dict[str, Any] | None) -> str:
+    if not limit:
+        return ""
+    share = "" if limit["share"] is None else f"{limit['share']:.0%} of "
+    arithmetic = f", {limit['gflops']:,.0f} GFLOP/s" if limit["gflops"] else ""
+    return (
+        f"{share}{figure(limit['steps_per_second'], ',.0f')} steps/s "
+        f"(the emulator alone {figure(limit['emulator_steps_per_second'], ',.0f')}{arithmetic})"
+    )
+
+
+def _spans(cpus: Any) -> str:
+    """CPU ids in the kernel's form, such as 0-3,8."""
+    if not isinstance(cpus, list) or not all(isinstance(cpu, int) for cpu in cpus):
+        return "-"
+    ids = set(cpus)
+    firsts, lasts = ([cpu for cpu in sorted(ids) if cpu + side not in ids] for side in (-1, 1))
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
