@@ -109,7 +109,11 @@ class Torchrun(commands.WrapperCommand):
         ranks = config.get("ranks_per_node") or max(1, len(config.get("devices", [])))
         words = [python, "-m", "torch.distributed.run", "--no-python", f"--nproc-per-node={ranks}"]
         if len(nodes) == 1:
-            words += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+            words += [
+                "--rdzv-backend=c10d",
+                "--rdzv-endpoint=127.0.0.1:0",
+                "--local-addr=127.0.0.1",
+            ]
         else:
             words += [f"--nnodes={len(nodes)}", f"--node-rank={self.node_rank}"]
             words += [f"--master-addr={nodes[0]['ip']}", f"--master-port={TORCHRUN_PORT}"]
@@ -130,7 +134,7 @@ class Attendant:
     """Does two things for as long as our processes run.
 
     milabench polls them without a pause, which takes a whole core from the benchmark: a callback
-    that sleeps gives it back. And it puts off SIGINT and SIGTERM until they end: these are passed on.
+    that sleeps gives it back. And it puts off SIGINT and SIGTERM until they end: they go to them.
     """
 
     current: "Attendant | None" = None

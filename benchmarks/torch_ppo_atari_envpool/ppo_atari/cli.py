@@ -25,7 +25,9 @@ COMMANDS = {
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    if status := run(sys.argv[1:] if words is None else words):  # voir logs even exit(0) as an error.
+    if status := run(
+        sys.argv[1:] if words is None else words
+    ):  # voir logs even exit(0) as an error.
         sys.exit(status)
 
 

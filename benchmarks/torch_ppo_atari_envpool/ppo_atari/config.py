@@ -160,7 +160,7 @@ class Config(Options):
             f"--total-timesteps {self.total_timesteps} ({iterations} iterations of {batch} steps)",
         )
         warmup = self.warmup_iterations
-        counts = {
+        counts: dict[str, Any] = {
             "envs_per_cpu": per_cpu,
             "num_envs": num_envs,
             "num_iterations": iterations,

@@ -82,7 +82,9 @@ class Engine(ABC):
         figures = torch.cat([self.ranks.sum(losses.mean(0)), torch.stack([explained, weight_sum])])
         names = (*ppo.Losses._fields, "explained_variance", "weights")
         summary = dict(zip(names, figures.cpu().tolist(), strict=True))
-        if broken := [f"{name} {value}" for name, value in summary.items() if not np.isfinite(value)]:
+        if broken := [
+            f"{name} {value}" for name, value in summary.items() if not np.isfinite(value)
+        ]:
             raise RunFailed(
                 f"training is no longer finite ({', '.join(broken)}): lower --learning-rate, "
                 "or suspect the hardware if the settings are the usual ones"

@@ -79,7 +79,9 @@ class Events(Observer):
         )
         self._send(task="train", loss=loss)
         if not iteration.warmup:
-            self._send(task="train", rate=iteration.steps_per_second, units="steps/s", time=time.time())
+            self._send(
+                task="train", rate=iteration.steps_per_second, units="steps/s", time=time.time()
+            )
         # milabench's dashboard draws its bar from the task of this name.
         self._send(task="early_stop", progress=[iteration.iteration, config["num_iterations"]])
 
@@ -108,7 +110,10 @@ class Events(Observer):
     def _read_hardware(self) -> None:
         self._send(task="main", time=time.time(), gpudata=self._read_gpus())
         used, total = self._process.memory_info().rss, psutil.virtual_memory().total
-        reading = {"load": self._process.cpu_percent(), "memory": [used / _MEBIBYTE, total / _MEBIBYTE]}
+        reading = {
+            "load": self._process.cpu_percent(),
+            "memory": [used / _MEBIBYTE, total / _MEBIBYTE],
+        }
         self._send(task="main", time=time.time(), cpudata=reading)
 
     def _read_gpus(self) -> dict[str, Any]:

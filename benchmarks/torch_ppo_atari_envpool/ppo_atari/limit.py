@@ -24,7 +24,9 @@ Check = Callable[[], None]
 
 
 def measure(plan: Plan, source: Source, cpus: int, on_cpu: bool, check: Check) -> dict[str, Any]:
-    emulator = emulator_rate(source, max(FEWEST_ENVS, plan.num_envs, ENVS_PER_CPU * cpus), cpus, check)
+    emulator = emulator_rate(
+        source, max(FEWEST_ENVS, plan.num_envs, ENVS_PER_CPU * cpus), cpus, check
+    )
     flops = arithmetic_rate(cpus, check) if on_cpu else None
     per_step = FORWARD_FLOP + plan.update_epochs * UPDATE_FLOP
     return {
@@ -56,7 +58,8 @@ def arithmetic_rate(cpus: int, check: Check) -> float:
     try:
         return max(
             2 * side**3 * _best_rate(lambda: matrix @ matrix, check, _ROUND_SECONDS),
-            convolution_flop * _best_rate(lambda: torch.conv2d(maps, kernel), check, _ROUND_SECONDS),
+            convolution_flop
+            * _best_rate(lambda: torch.conv2d(maps, kernel), check, _ROUND_SECONDS),
         )
     finally:
         torch.set_num_threads(threads_before)

@@ -96,7 +96,9 @@ class Loop:
     def _agree(self, seconds: float) -> tuple[int, list[Episode]]:
         """The steps and games of all ranks. All then stop at the same iteration."""
         late = seconds - self._seconds_before >= (self._plan.max_seconds or float("inf"))
-        reports: list[tuple[bool, list[Game]]] = self._ranks.gather((late, self._engine.take_games()))
+        reports: list[tuple[bool, list[Game]]] = self._ranks.gather(
+            (late, self._engine.take_games())
+        )
         self._out_of_time = any(late for late, _ in reports)
         envs = self._plan.num_envs
         earlier = (self._tally.iterations - self._first) * self._plan.num_steps

@@ -28,7 +28,7 @@ class Agent(nn.Module):
 
     def __init__(self, spaces: Spaces, precision: str = "fp32") -> None:
         super().__init__()
-        self.bfloat16 = precision == "bf16"
+        self.in_bfloat16 = precision == "bf16"
         first, second, third = CONVOLUTIONS
         self.conv1 = nn.Conv2d(spaces.frame_shape[0], *first)
         self.conv2 = nn.Conv2d(first[0], *second)
@@ -39,7 +39,7 @@ class Agent(nn.Module):
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and values, for pixels from 0 to 255. The heads are float32 in any precision."""
-        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.in_bfloat16):
             features = self.conv1(frames / 255).relu()
             features = self.conv2(features).relu()
             features = self.conv3(features).relu()

@@ -1,8 +1,6 @@
 """The base of every command's options: a dataclass whose annotations say what is allowed."""
 
 import dataclasses
-import functools
-import math
 import numbers
 import os
 import types
@@ -75,16 +73,14 @@ class Option:
     def _checked_one(self, value: Any) -> Any:
         if self.range:
             is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-            if is_number and self.range.admits(value):
-                if self.kind is float or value == math.floor(value):
-                    return self.kind(value)
+            if is_number and self.range.admits(value) and (self.kind is float or value % 1 == 0):
+                return self.kind(value)
         elif self.kind is Path:
             if isinstance(value, str | os.PathLike) and value and "\0" not in str(value):
                 # Unlike Path.expanduser, this leaves an unknown ~name alone.
                 return Path(os.path.expanduser(value))  # noqa: PTH111
-        elif isinstance(value, self.kind) and value != "":
-            if not self.choices or value in self.choices:
-                return value
+        elif isinstance(value, self.kind) and value != "" and value in (self.choices or [value]):
+            return value
         raise self.refusal(value)
 
 
@@ -105,7 +101,6 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@functools.cache
 def describe(options: type) -> dict[str, Option]:
     hints = typing.get_type_hints(options, include_extras=True)
     return {name: _unwrap(Option(name, object), hint) for name, hint in hints.items()}
@@ -121,6 +116,6 @@ def _unwrap(option: Option, hint: Any) -> Option:
         return dataclasses.replace(option, kind=str, choices=arguments)
     if origin is Annotated and isinstance(arguments[1], Range):
         return _unwrap(dataclasses.replace(option, range=arguments[1]), arguments[0])
-    if origin is Annotated and hint == tyro.conf.Positional[arguments[0]]:
+    if hint == tyro.conf.Positional[Path]:
         return _unwrap(dataclasses.replace(option, positional=True), arguments[0])
     return dataclasses.replace(option, kind=hint)

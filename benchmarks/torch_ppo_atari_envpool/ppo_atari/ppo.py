@@ -102,7 +102,9 @@ def losses(logits: Tensor, value: Tensor, rows: Targets, config: Config) -> Loss
 
 def explained_variance(batch: Targets, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
     """The share of the returns' variance that the values foresaw: 0 if the returns don't vary."""
-    series = torch.stack([batch.returns, batch.returns - batch.old_value, torch.ones_like(batch.weight)])
+    series = torch.stack(
+        [batch.returns, batch.returns - batch.old_value, torch.ones_like(batch.weight)]
+    )
     sums, squares = sum_over_ranks((torch.stack([series, series.square()]) * batch.weight).sum(-1))
     spread, unexplained, _ = squares - sums.square() / sums[2].clamp(min=1)
     return torch.where(spread > 1e-8, 1 - unexplained / spread, 0)

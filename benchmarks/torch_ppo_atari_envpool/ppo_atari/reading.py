@@ -27,7 +27,7 @@ class Maybe:
 
 
 def check(value: Any, shape: Any, where: object, name: str = "its content") -> None:
-    """A shape is a type, `[shape]`, `{key: shape}` or `{str: shape}`. float admits whole numbers."""
+    """A shape is a type, `[shape]`, `{key: shape}` or `{str: shape}`. float admits int."""
     if isinstance(shape, Maybe):
         if value is not None:
             check(value, shape.shape, where, name)

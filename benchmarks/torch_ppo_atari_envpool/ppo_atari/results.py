@@ -94,7 +94,10 @@ class Tally:
     def note_target(self, target: float | None) -> None:
         if target is None or self.target_steps is not None:
             return
-        if len(self.recent_scores) == RECENT_GAMES and statistics.fmean(self.recent_scores) >= target:
+        if (
+            len(self.recent_scores) == RECENT_GAMES
+            and statistics.fmean(self.recent_scores) >= target
+        ):
             self.target_steps, self.target_seconds = self.steps, self.seconds
 
 

@@ -92,7 +92,9 @@ def enough(points: list[Point]) -> Point | None:
 def grid(num_envs: tuple[int, ...], cpus: tuple[int, ...], budget: int) -> list[Point]:
     allowed = len(os.sched_getaffinity(0))
     if max(cpus, default=0) > allowed:
-        raise Refused(f"--cpus {max(cpus)}: only {allowed} CPUs are allowed here; give at most that")
+        raise Refused(
+            f"--cpus {max(cpus)}: only {allowed} CPUs are allowed here; give at most that"
+        )
     budgets = sorted(set(cpus) or {budget, *(2**power for power in range(budget.bit_length()))})
     counts = sorted(set(num_envs) or {budget, 4 * budget, 16 * budget})
     return [Point(envs, share) for envs in counts for share in budgets]

@@ -71,7 +71,9 @@ def train(job: Job) -> Result:
 
 
 class _Run:
-    def __init__(self, job: Job, setup: Setup, budget: CpuBudget, seeds: Seeds, tally: Tally) -> None:
+    def __init__(
+        self, job: Job, setup: Setup, budget: CpuBudget, seeds: Seeds, tally: Tally
+    ) -> None:
         self._job, self._setup, self._budget = job, setup, budget
         self._seeds, self._tally = seeds, tally
         self._result = _first_result(setup.plan, setup.device, budget, job.launch)

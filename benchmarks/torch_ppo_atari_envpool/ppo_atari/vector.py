@@ -22,7 +22,9 @@ class Vector(Source):
         images, actions = env.single_observation_space, env.single_action_space
         if not isinstance(actions, Discrete):
             raise Refused(f"envs has the action space {actions}: only Discrete is supported")
-        if not (isinstance(images, Box) and images.dtype == np.uint8 and len(images.shape) in (2, 3)):
+        if not (
+            isinstance(images, Box) and images.dtype == np.uint8 and len(images.shape) in (2, 3)
+        ):
             raise Refused(f"envs has the observation space {images}: give a Box of uint8 images")
         _, channels, height, width = _channels_first(np.empty((0, *images.shape), np.uint8)).shape
         if min(height, width) < SMALLEST_SIDE:

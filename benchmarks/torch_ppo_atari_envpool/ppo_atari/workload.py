@@ -82,7 +82,8 @@ def _entries(path: Path, seen: set[Path]) -> dict[str, Any]:
 
 
 def _inherit(name: str, entries: dict[str, Any], path: Path) -> dict[str, Any]:
-    entry, line = {}, [name]
+    entry: dict[str, Any] = {}
+    line = [name]
     while True:
         own = entries.get(line[-1], {})
         entry, parent = _merged(own, entry), own.get("inherits")

@@ -90,4 +90,6 @@ class Environment:
 
     def _fingerprint(self) -> str:
         files = [(PACK / name).read_text() for name in ("requirements.in", "constraints.txt")]
-        return hashlib.sha256(repr([*files, self.torch, str(self.folder.resolve())]).encode()).hexdigest()
+        return hashlib.sha256(
+            repr([*files, self.torch, str(self.folder.resolve())]).encode()
+        ).hexdigest()

@@ -96,7 +96,9 @@ class Milabench:
     def __init__(self, executable: str) -> None:
         found = shutil.which(str(Path(executable).expanduser()))
         if not found:
-            raise InstallError(f"MILABENCH={executable} is not a program: mend it, or set MILABENCH=")
+            raise InstallError(
+                f"MILABENCH={executable} is not a program: mend it, or set MILABENCH="
+            )
         self._executable, self._base = found, base_folder()
         self.environment = Environment(self._base / "venv" / NAME)
 

@@ -138,7 +138,9 @@ def _commands(
         torchrun = [sys.executable, "-m", "torch.distributed.run", *launch.ONE_NODE, "--no-python"]
         argv = [*torchrun, f"--nproc-per-node={len(gpus)}", "--", *argv]
         return [Command(entry, argv, environment(told, devices), data_on_stdout=True)]
-    told = dataclasses.replace(told, devices=list(map(str, devices)), meeting=str(folder / ".meeting"))
+    told = dataclasses.replace(
+        told, devices=list(map(str, devices)), meeting=str(folder / ".meeting")
+    )
     entry["plan"] = {"method": "per_gpu"}
     return [
         Command(

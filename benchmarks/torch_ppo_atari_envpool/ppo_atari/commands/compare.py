@@ -74,4 +74,6 @@ def _text(found: dict[str, Any]) -> str:
         for name, pair in found["differences"].items()
     ]
     same = "The machine and the versions are the same."
-    return "\n\n".join([*blocks, table([["differs", "A", "B"], *others], left=3) if others else same])
+    return "\n\n".join(
+        [*blocks, table([["differs", "A", "B"], *others], left=3) if others else same]
+    )

@@ -38,7 +38,9 @@ def run(words: Sequence[str]) -> None:
     if page_file := options.html:
         paths.check_writable(page_file, "--html")
         if page_file.is_dir() or (page_file.exists() and page_file.suffix not in (".html", ".htm")):
-            raise Refused(f"--html {page_file} exists and is not a page: give a name ending in .html")
+            raise Refused(
+                f"--html {page_file} exists and is not a page: give a name ending in .html"
+            )
     found = read_run(options.run, options.select)
     summary = summarise(found)
     if page_file:

@@ -98,7 +98,9 @@ def _unfinished(settings: list[str], points: list[Point]) -> Path | None:
     for path in sorted(paths.default_parent("runs").glob(f"sweep.*/{SWEEP_FILE}"), reverse=True):
         with suppress(Refused):
             its_settings, its_points = _read(path)
-            same = its_settings == settings and set(map(_name, its_points)) == set(map(_name, points))
+            same = its_settings == settings and set(map(_name, its_points)) == set(
+                map(_name, points)
+            )
             if same and any(point.status == "waiting" for point in its_points):
                 return path.parent
     return None
@@ -126,14 +128,18 @@ def _text(points: list[Point], folder: Path) -> str:
         [str(p.num_envs), str(p.cpus), figure(p.steps_per_second), figure(p.std_percent), p.status]
         for p in points
     ]
-    lines = [f"{_name(point)} failed: {point.error}" for point in points if point.status == "failed"]
+    lines = [
+        f"{_name(point)} failed: {point.error}" for point in points if point.status == "failed"
+    ]
     if (best := sweeping.best(points)) and (enough := sweeping.enough(points)):
         lines += [
             f"The best rate is {figure(best.steps_per_second)} steps/s, with {_name(best)}.",
             f"The smallest budget within 5% of it is {counted(enough.cpus, 'CPU')}: "
             f"{figure(enough.steps_per_second)} steps/s with {counted(enough.num_envs, 'env')}.",
         ]
-    return "\n".join([table(rows, left=0), "", *map(printable, [*lines, f"Plot: {folder / PLOT_FILE}"])])
+    return "\n".join(
+        [table(rows, left=0), "", *map(printable, [*lines, f"Plot: {folder / PLOT_FILE}"])]
+    )
 
 
 def _plot(points: list[Point], path: Path) -> None:

@@ -35,7 +35,9 @@ def given_flags(words: Sequence[str], launch: Launch, of_voir: Mapping[str, Any]
     """The workload's flags, under voir's, under the user's. Moves to the user's directory."""
     if launch.caller_dir and Path(launch.caller_dir).is_dir():
         os.chdir(launch.caller_dir)
-    return override({**flags.read(Config, words), **of_voir}, flags.read(Config, launch.typed_flags))
+    return override(
+        {**flags.read(Config, words), **of_voir}, flags.read(Config, launch.typed_flags)
+    )
 
 
 def _watch_launcher(launch: Launch) -> None:

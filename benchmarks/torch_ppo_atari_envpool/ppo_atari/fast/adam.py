@@ -10,7 +10,7 @@ from .network import Network
 
 
 class FlatAdam:
-    """The learning rate and step count are tensors, so a compiled or captured step sees them move."""
+    """The learning rate and step count are tensors, which a compiled or captured step rereads."""
 
     def __init__(self, network: Network, gradient: Tensor, lanes: Lanes, max_norm: float) -> None:
         self._network, self._gradient, self._lanes = network, gradient, lanes

@@ -37,7 +37,9 @@ class FastEngine(Engine):
         self.torch_threads = lanes * kernel_threads
 
         self.pools, self.env_threads = [], 0
-        for envs in even_slices(plan.num_envs, 1 if source.fixed_count else min(pools, plan.num_envs)):
+        for envs in even_slices(
+            plan.num_envs, 1 if source.fixed_count else min(pools, plan.num_envs)
+        ):
             self.ranks.check()
             seeds = setup.env_seeds[envs]
             threads = min(pool_threads, len(seeds))

@@ -26,7 +26,9 @@ class Layout:
     def __init__(self, spaces: Spaces) -> None:
         *self.input_shapes, self._feature_map = map_shapes(spaces)
         self._shapes: list[tuple[int, ...]] = [(HIDDEN, math.prod(self._feature_map))]
-        for (filters, side, _), (channels, _, _) in zip(CONVOLUTIONS, self.input_shapes, strict=True):
+        for (filters, side, _), (channels, _, _) in zip(
+            CONVOLUTIONS, self.input_shapes, strict=True
+        ):
             self._shapes += [(filters, side, side, channels), (filters,)]
         self._shapes += [(HIDDEN,), (spaces.actions + 1, HIDDEN), (spaces.actions + 1,)]
         self._sizes = [math.prod(shape) for shape in self._shapes]

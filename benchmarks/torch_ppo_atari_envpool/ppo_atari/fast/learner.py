@@ -87,7 +87,9 @@ class Learner:
 
         def by_units(lane: int) -> None:
             units = even_slices(len(large), self._lanes.count)[lane]
-            large[units] = self._network.hidden_weight_gradient(all_of_hidden[:, units], all_features)
+            large[units] = self._network.hidden_weight_gradient(
+                all_of_hidden[:, units], all_features
+            )
 
         self._lanes.run(by_units)
         return torch.cat(outputs)
@@ -112,6 +114,10 @@ class Learner:
         self._gradient_at_once(samples, targets)
         self.adam.learning_rate.fill_(1e-3)
         self._optimise = accelerate(
-            "optimiser step", self.adam.step, (), [*self.adam.changed_by_a_step, gradient], self._plan
+            "optimiser step",
+            self.adam.step,
+            (),
+            [*self.adam.changed_by_a_step, gradient],
+            self._plan,
         )
         self._network.working_weights.copy_(self._network.weights)

@@ -51,7 +51,7 @@ class Network:
 
     def frozen(self, rows: int) -> Callable[[Tensor], Tensor]:
         """`forward` for the present weights, which oneDNN then need not reorder at each call."""
-        convolutions = []
+        convolutions: list[tuple[object, ...]] = []
         for (weight, bias), stride in zip(self._scaled_convolutions(), _STRIDES, strict=True):
             geometry = (_NO_PADDING, stride, _NO_DILATION, 1)
             size = [rows, *self.layout.input_shapes[len(convolutions)]]
@@ -63,7 +63,9 @@ class Network:
             features = frames.permute(0, 3, 1, 2).to(self.dtype)
             for layer in convolutions:
                 features = _onednn._convolution_pointwise.default(features, *layer, "relu", [], "")
-            features = _onednn._linear_pointwise.default(_flatten(features), *hidden, "relu", [], "")
+            features = _onednn._linear_pointwise.default(
+                _flatten(features), *hidden, "relu", [], ""
+            )
             return functional.linear(features.float(), *self._head)
 
         return forward

@@ -25,7 +25,11 @@ class Rollout:
     def __init__(self, setup: Setup, network: Network, pools: Sequence[Pool], lanes: Lanes) -> None:
         self._plan, self._device, self._ranks = setup.plan, setup.device, setup.ranks
         self._network, self._pools, self._lanes = network, pools, lanes
-        steps, envs, actions = setup.plan.num_steps, setup.plan.num_envs, setup.source.spaces.actions
+        steps, envs, actions = (
+            setup.plan.num_steps,
+            setup.plan.num_envs,
+            setup.source.spaces.actions,
+        )
         channels, height, width = setup.source.spaces.frame_shape
 
         # Frames and outputs have one more step, for the value of the last observation.

@@ -19,7 +19,7 @@ def memory_left(root: Path = ROOT) -> float | None:
     return _least("memory", _read_memory_left, root)
 
 
-def throttling(root: Path = ROOT) -> dict[Path, tuple[float, float]]:
+def throttling(root: Path = ROOT) -> dict[Path, tuple[int, int]]:
     """For each group: the scheduler periods in which it ran out of quota, and all its periods."""
     found = {}
     for folder in _folders("cpu", root):

@@ -40,7 +40,8 @@ class Console(Observer):
         if self._bar:
             self._bar.close()
         if result.status != "ok":
-            _say(f"{result.status} after {result.steps:,} steps, with {counted(result.rates, 'rate')}")
+            rates = counted(result.rates, "rate")
+            _say(f"{result.status} after {result.steps:,} steps, with {rates}")
             return
         rate = result.steps_per_second or 0
         _say(

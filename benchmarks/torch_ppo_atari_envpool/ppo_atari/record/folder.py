@@ -92,7 +92,9 @@ def _lock(path: Path) -> int:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(descriptor)
-        raise Refused(f"--output-dir {path} is in use by a running process: choose another") from None
+        raise Refused(
+            f"--output-dir {path} is in use by a running process: choose another"
+        ) from None
     except OSError:
         pass  # Some cluster file systems have no locks.
     return descriptor

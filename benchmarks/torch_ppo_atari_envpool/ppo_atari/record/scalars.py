@@ -18,7 +18,10 @@ _LOSS_TAGS = {
 def scalars(iteration: Iteration) -> Iterator[tuple[int, dict[str, float]]]:
     """Groups of values, each with its step, in the order of the steps."""
     for game in iteration.episodes:
-        yield game.step, {"charts/episodic_return": game.score, "charts/episodic_length": game.length}
+        yield (
+            game.step,
+            {"charts/episodic_return": game.score, "charts/episodic_length": game.length},
+        )
     values = {tag: iteration.losses[name] for name, tag in _LOSS_TAGS.items()}
     values["charts/learning_rate"] = iteration.learning_rate
     if not iteration.warmup:

@@ -23,9 +23,13 @@ def perf(rates: Iterable[float]) -> float | None:
 def columns(run: Run) -> dict[str, Any]:
     kept, mean = trimmed(run.rates), perf(run.rates)
     std = 100 * statistics.pstdev(kept) / mean if mean else None
-    failed, count = sum(process.failure is not None for process in run.processes), len(run.processes)
+    failed, count = (
+        sum(process.failure is not None for process in run.processes),
+        len(run.processes),
+    )
 
-    rates_by_device, memory_by_gpu = defaultdict(list), defaultdict(list)
+    rates_by_device: dict[str, list[float]] = defaultdict(list)
+    memory_by_gpu: dict[str, list[float]] = defaultdict(list)
     for process in run.processes:
         if process.device is not None:
             rates_by_device[process.device] += process.rates

@@ -17,7 +17,9 @@ _RESULT = {
     "resources": {"cpu_budget": Maybe(int), "world_size": Maybe(int), "device": Maybe(str)},
     "machine": Maybe(dict),
     "versions": Maybe(dict),
-    "limit": Maybe({"steps_per_second": float, "emulator_steps_per_second": float, "gflops": _NUMBER}),
+    "limit": Maybe(
+        {"steps_per_second": float, "emulator_steps_per_second": float, "gflops": _NUMBER}
+    ),
     "contention": Maybe({"cpus_used_by_others": float, "throttled_share": float}),
     "target": Maybe({"return": float, "reached": bool}),
 }

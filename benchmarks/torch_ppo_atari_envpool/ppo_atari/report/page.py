@@ -24,7 +24,8 @@ th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #d8dd
 th:first-child, td:first-child { text-align: left; padding-left: 0; }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .15rem 1rem; }
 dd { margin: 0; }
-.charts { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fit, minmax(min(100%, 24rem), 1fr)); }
+.charts { display: grid; gap: 1rem;
+          grid-template-columns: repeat(auto-fit, minmax(min(100%, 24rem), 1fr)); }
 img { width: 100%; }
 """
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -53,7 +54,13 @@ def page(run: Run, summary: Summary) -> str:
         _element("title", summary["name"]),
         f"<style>{_STYLE}</style>",
     ]
-    parts = ['<!doctype html><html lang="en"><head>', *head, "</head><body>", *body, "</body></html>"]
+    parts = [
+        '<!doctype html><html lang="en"><head>',
+        *head,
+        "</head><body>",
+        *body,
+        "</body></html>",
+    ]
     return "\n".join(parts)
 
 

@@ -132,4 +132,6 @@ def _told_failure(output: Output) -> str | None:
         return None
     if status == "running":
         return "its result says running: it was killed, or has not finished"
-    return str(error if error and error.startswith(status) else f"{status}: {error or 'no cause given'}")
+    return str(
+        error if error and error.startswith(status) else f"{status}: {error or 'no cause given'}"
+    )
