@@ -28,6 +28,8 @@ _POLL_SECONDS = 0.25
 class Ranks:
     """A process that trains alone. Engines call this, and so need not know about ranks."""
 
+    count = 1
+
     def __init__(self, stop: StopRequest | None = None) -> None:
         self._stop = stop or StopRequest()
 
@@ -54,6 +56,7 @@ class Ranks:
 class _Group(Ranks):
     def __init__(self, stop: StopRequest, store: dist.Store, host_group: Any) -> None:
         super().__init__(stop)
+        self.count = dist.get_world_size()
         self.agreed_to_stop = False
         self._store = store
         self._host_group = host_group
@@ -91,7 +94,7 @@ class _Group(Ranks):
             tensor.copy_(part.view_as(tensor))
 
     def gather(self, value: T) -> list[T]:
-        values = [value] * dist.get_world_size()
+        values = [value] * self.count
         with self._host_collective():
             dist.all_gather_object(values, value, group=self._host_group)
         return values

@@ -21,8 +21,6 @@ from .results import Iteration, Result
 
 log = logging.getLogger(__name__)
 
-_MEBIBYTE = 1 << 20
-
 
 @dataclass
 class VoirOptions:
@@ -112,7 +110,7 @@ class Events(Observer):
         used, total = self._process.memory_info().rss, psutil.virtual_memory().total
         reading = {
             "load": self._process.cpu_percent(),
-            "memory": [used / _MEBIBYTE, total / _MEBIBYTE],
+            "memory": [used, total],
         }
         self._send(task="main", time=time.time(), cpudata=reading)
 

@@ -1,46 +1,37 @@
-"""Gradient clipping and fused Adam on the flat buffers, a stretch of them for each lane."""
+"""Gradient clipping and fused Adam on the flat buffers, whole or a stretch at a time."""
 
 import torch
 from torch import Tensor
 
-from ..envs import even_slices
 from ..ppo import ADAM_BETAS, ADAM_EPSILON
-from .lanes import Lanes
 from .network import Network
 
 
 class FlatAdam:
     """The learning rate and step count are tensors, which a compiled or captured step rereads."""
 
-    def __init__(self, network: Network, gradient: Tensor, lanes: Lanes, max_norm: float) -> None:
-        self._network, self._gradient, self._lanes = network, gradient, lanes
-        self._max_norm = max_norm
-        self._stretches = even_slices(len(gradient), lanes.count)
-        self.first_moments = torch.zeros_like(gradient)
-        self.second_moments = torch.zeros_like(gradient)
-        self.steps = gradient.new_zeros(())
-        self.learning_rate = gradient.new_zeros(())
+    def __init__(self, network: Network, max_norm: float) -> None:
+        self._network, self._max_norm = network, max_norm
+        self.first_moments = torch.zeros_like(network.weights)
+        self.second_moments = torch.zeros_like(network.weights)
+        self.steps = network.weights.new_zeros(())
+        self.learning_rate = network.weights.new_zeros(())
 
     @property
     def changed_by_a_step(self) -> list[Tensor]:
         return [self._network.weights, self.first_moments, self.second_moments, self.steps]
 
-    def step(self) -> tuple[()]:
-        norm = self._gradient.dot(self._gradient).sqrt()
-        shrink = ((norm + 1e-6) / self._max_norm).clamp(min=1)
+    def begin_step(self, squared_norm: Tensor) -> Tensor:
+        """Counts the step, and returns the divisor that clips its gradient."""
         self.steps += 1
-        if self._lanes.count == 1:
-            self._step_stretch(slice(None), shrink)
-        else:
-            self._lanes.run(lambda lane: self._step_stretch(self._stretches[lane], shrink))
-        return ()
+        return ((squared_norm.sqrt() + 1e-6) / self._max_norm).clamp(min=1)
 
-    def _step_stretch(self, stretch: slice, shrink: Tensor) -> None:
+    def apply(self, stretch: slice, gradient: Tensor, divisor: Tensor) -> None:
         weights = self._network.weights[stretch]
         # The kernel behind torch.optim.Adam(fused=True), without that class's Python.
         torch._fused_adam_(
             [weights],
-            [self._gradient[stretch].div_(shrink)],
+            [gradient.div_(divisor)],
             [self.first_moments[stretch]],
             [self.second_moments[stretch]],
             [],

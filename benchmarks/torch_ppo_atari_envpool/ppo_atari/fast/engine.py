@@ -8,6 +8,8 @@ from ..engine import Engine, EngineState, Setup
 from ..envs import even_slices
 from ..host.allocator import keep_freed_memory
 from ..model import initial_agent
+from .graph_learner import GraphLearner
+from .lane_learner import LaneLearner
 from .lanes import Lanes, split_budget
 from .layout import Layout
 from .learner import Learner
@@ -49,7 +51,7 @@ class FastEngine(Engine):
         self._lanes = Lanes(lanes)
         try:
             self.rollout = Rollout(setup, self.network, self.pools, self._lanes)
-            self.learner = Learner(setup, self.network, self.rollout.frames, self._lanes)
+            self.learner = self._build_learner(setup)
         except BaseException:
             self.close()
             raise
@@ -90,3 +92,8 @@ class FastEngine(Engine):
     def close(self) -> None:
         self._lanes.close()
         super().close()
+
+    def _build_learner(self, setup: Setup) -> Learner:
+        if self.device.type == "cpu" and not self.plan.compile:
+            return LaneLearner(setup, self.network, self.rollout.frames, self._lanes)
+        return GraphLearner(setup, self.network, self.rollout.frames)

@@ -25,7 +25,8 @@ class Layer(NamedTuple):
 class Layout:
     def __init__(self, spaces: Spaces) -> None:
         *self.input_shapes, self._feature_map = map_shapes(spaces)
-        self._shapes: list[tuple[int, ...]] = [(HIDDEN, math.prod(self._feature_map))]
+        self.features = math.prod(self._feature_map)
+        self._shapes: list[tuple[int, ...]] = [(HIDDEN, self.features)]
         for (filters, side, _), (channels, _, _) in zip(
             CONVOLUTIONS, self.input_shapes, strict=True
         ):
@@ -33,10 +34,6 @@ class Layout:
         self._shapes += [(HIDDEN,), (spaces.actions + 1, HIDDEN), (spaces.actions + 1,)]
         self._sizes = [math.prod(shape) for shape in self._shapes]
         self.size = sum(self._sizes)
-
-    def split(self, flat: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the hidden layer's weights, and of everything else."""
-        return flat[: self._sizes[0]].view(self._shapes[0]), flat[self._sizes[0] :]
 
     def layers(self, flat: Tensor) -> list[Layer]:
         """Views of the three convolutions, the hidden layer and the head."""

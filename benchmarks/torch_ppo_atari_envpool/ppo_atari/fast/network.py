@@ -2,6 +2,10 @@
 
 Without autograd a pass is a dozen calls, needs no gradient for the input, and can give the hidden
 layer to oneDNN, whose products torch has no derivative for.
+
+A convolution of stride s sees each s neighbouring pixels of a row as one pixel with s times the
+channels. In channels-last memory that is only a view, and the sums are the same, but the
+backward kernels are faster.
 """
 
 import platform
@@ -13,12 +17,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..model import CONVOLUTIONS
-from .layout import Layer, Layout
+from .layout import Layout
 
-_STRIDES = [[stride, stride] for _, _, stride in CONVOLUTIONS]
 _NO_PADDING, _NO_DILATION = [0, 0], [1, 1]
 _PIXEL_SCALE = 1 / 255  # Applied to the first layer's weights, which are far fewer than the pixels.
 _onednn = torch.ops.mkldnn
+
+
+class Convolution(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    stride: list[int]
+
+    @property
+    def channels(self) -> int:
+        return self.weight.shape[1]
 
 
 class Gradients(NamedTuple):
@@ -37,26 +50,37 @@ class Network:
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self.working_weights = weights.to(self.dtype)
         """What the trunk computes with: the weights themselves, or their bfloat16 copy."""
-        *self._convolutions, self._hidden, _ = layout.layers(self.working_weights)
+        *trunk, self._hidden, _ = layout.layers(self.working_weights)
         self._head = layout.layers(weights)[-1]
+        self._convolutions = []
+        for (weight, bias), (_, _, stride), (channels, _, width) in zip(
+            trunk, CONVOLUTIONS, layout.input_shapes, strict=True
+        ):
+            fold = 1 if width % stride else stride
+            folded = _regroup(weight, channels * fold)
+            self._convolutions.append(Convolution(folded, bias, [stride, stride // fold]))
         self.uses_onednn = not compiled and _has_onednn(weights.device, self.dtype)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Logits with the value as a last column, and each layer's input, for uint8 NHWC frames."""
-        inputs = [frames.permute(0, 3, 1, 2).to(self.dtype)]
-        for layer, stride in zip(self._scaled_convolutions(), _STRIDES, strict=True):
-            inputs.append(torch.conv2d(inputs[-1], *layer, stride).relu_())
-        inputs.append(self._linear(_flatten(inputs[-1]), *self._hidden).relu_().float())
-        return functional.linear(inputs[-1], *self._head), inputs
+        inputs, features = [], frames.permute(0, 3, 1, 2).to(self.dtype)
+        for layer in self._scaled_convolutions():
+            inputs.append(_regroup(features, layer.channels))
+            features = torch.conv2d(inputs[-1], *layer).relu_()
+        hidden = self._linear(_flatten(features), *self._hidden).relu_().float()
+        return functional.linear(hidden, *self._head), [*inputs, features, hidden]
 
     def frozen(self, rows: int) -> Callable[[Tensor], Tensor]:
         """`forward` for the present weights, which oneDNN then need not reorder at each call."""
-        convolutions: list[tuple[object, ...]] = []
-        for (weight, bias), stride in zip(self._scaled_convolutions(), _STRIDES, strict=True):
-            geometry = (_NO_PADDING, stride, _NO_DILATION, 1)
-            size = [rows, *self.layout.input_shapes[len(convolutions)]]
-            packed = _onednn._reorder_convolution_weight(weight, *geometry, size)
-            convolutions.append((packed, bias, *geometry))
+        convolutions = []
+        for layer, (channels, height, width) in zip(
+            self._scaled_convolutions(), self.layout.input_shapes, strict=True
+        ):
+            geometry = (_NO_PADDING, [layer.stride[0]] * 2, _NO_DILATION, 1)
+            packed = _onednn._reorder_convolution_weight(
+                _regroup(layer.weight, channels), *geometry, [rows, channels, height, width]
+            )
+            convolutions.append((packed, layer.bias, *geometry))
         hidden = (_onednn._reorder_linear_weight(self._hidden.weight, rows), self._hidden.bias)
 
         def forward(frames: Tensor) -> Tensor:
@@ -79,13 +103,13 @@ class Network:
         gradient = self._linear(of_hidden, self._hidden.weight.T)
         gradient = gradient.view(features.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
         for depth in reversed(range(len(self._convolutions))):
-            weight, bias = self._convolutions[depth]
+            weight, bias, stride = self._convolutions[depth]
             gradient, of_weight, of_bias = torch.ops.aten.convolution_backward.default(
-                _through_relu(gradient, inputs[depth + 1]),
+                _regroup(_through_relu(gradient, inputs[depth + 1]), len(bias)),
                 inputs[depth],
                 weight,
                 bias_sizes=bias.shape,
-                stride=_STRIDES[depth],
+                stride=stride,
                 padding=_NO_PADDING,
                 dilation=_NO_DILATION,
                 transposed=False,
@@ -99,16 +123,24 @@ class Network:
         return Gradients(flat, of_hidden, _flatten(features))
 
     def hidden_weight_gradient(self, of_hidden: Tensor, features: Tensor) -> Tensor:
-        return self._linear(of_hidden.T, features.T)
+        return self._linear(of_hidden.T, features.T).float()
 
-    def _scaled_convolutions(self) -> list[Layer]:
+    def _scaled_convolutions(self) -> list[Convolution]:
         first, *others = self._convolutions
-        return [Layer(first.weight * _PIXEL_SCALE, first.bias), *others]
+        return [first._replace(weight=first.weight * _PIXEL_SCALE), *others]
 
     def _linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.uses_onednn:
             return _onednn._linear_pointwise.default(rows, weight, bias, "none", [], "")
         return functional.linear(rows, weight, bias)
+
+
+def _regroup(maps: Tensor, channels: int) -> Tensor:
+    """The same channels-last rows, cut into pixels of this many channels."""
+    count, present, height, _ = maps.shape
+    if present == channels:
+        return maps
+    return maps.permute(0, 2, 3, 1).reshape(count, height, -1, channels).permute(0, 3, 1, 2)
 
 
 def _flatten(features: Tensor) -> Tensor:

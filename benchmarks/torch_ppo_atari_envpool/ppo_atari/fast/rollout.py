@@ -92,10 +92,14 @@ class Rollout:
         return watch.seconds
 
     def _store_frames(self, pool: Pool, step: int) -> Tensor:
-        arrived = torch.from_numpy(pool.frames)
-        if self._device.type != "cpu":
-            arrived = self._staging[pool.envs].copy_(arrived).to(self._device, non_blocking=True)
-        return self.frames[step, pool.envs].copy_(arrived.permute(0, 2, 3, 1))
+        stored = self.frames[step, pool.envs]
+        if self._device.type == "cpu":
+            planes = stored.numpy()
+            for channel in range(planes.shape[3]):  # Three times as fast as one transposing copy.
+                planes[..., channel] = pool.frames[:, channel]
+            return stored
+        staged = self._staging[pool.envs].copy_(torch.from_numpy(pool.frames))
+        return stored.copy_(staged.to(self._device, non_blocking=True).permute(0, 2, 3, 1))
 
     def _build_policy(self, envs: int) -> Step:
         def policy(frames: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
