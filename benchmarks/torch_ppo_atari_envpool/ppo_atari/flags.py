@@ -30,7 +30,7 @@ def parse(options: type[OptionsT], words: Sequence[str], command: str) -> Option
 
 def show_help_if_asked(options: type[Options], words: Sequence[str], command: str) -> None:
     if "--help" in words or "-h" in words:
-        tyro.cli(options, args=["--help"], prog=f"ppo-atari {command}")
+        tyro.cli(options, args=["--help"], prog=command)
 
 
 def read(

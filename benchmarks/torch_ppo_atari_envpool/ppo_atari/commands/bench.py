@@ -43,7 +43,7 @@ class BenchOptions(Options):
 
 
 def run(words: Sequence[str]) -> None:
-    flags.show_help_if_asked(BenchOptions, words, "bench")
+    flags.show_help_if_asked(BenchOptions, words, "ppo-atari bench")
     typed: list[str] = []
     options = BenchOptions(**flags.read(BenchOptions, words, others=typed))
     given = flags.read(Config, typed)

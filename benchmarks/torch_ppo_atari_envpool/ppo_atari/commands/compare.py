@@ -35,7 +35,7 @@ class CompareOptions(Options):
 
 
 def run(words: Sequence[str]) -> None:
-    options = flags.parse(CompareOptions, words, "compare")
+    options = flags.parse(CompareOptions, words, "ppo-atari compare")
     a, b = (read_run(folder, options.select) for folder in (options.a, options.b))
     found = comparison.compare(a, b, options.allow_different_workloads)
     print(json_text(found, indent=2) if options.json else _text(found))

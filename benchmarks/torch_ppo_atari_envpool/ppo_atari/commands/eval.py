@@ -10,7 +10,7 @@ from ..text import counted, printable
 
 
 def run(words: Sequence[str]) -> None:
-    options = flags.parse(EvalConfig, words, "eval")
+    options = flags.parse(EvalConfig, words, "ppo-atari eval")
     with stop_on_signals() as stop:
         from ..evaluation import evaluate
 

@@ -16,7 +16,7 @@ _NEEDED = ("numpy", "torch", "envpool", "voir", "tensorboardX")
 
 
 def run(words: Sequence[str]) -> None:
-    flags.show_help_if_asked(Config, words, "prepare")
+    flags.show_help_if_asked(Config, words, "ppo-atari prepare")
     launch = Launch.from_environment()
     config = Config(**given_flags(words, launch, {}))
     if config.output_dir:

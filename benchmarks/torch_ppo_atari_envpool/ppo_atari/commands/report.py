@@ -34,7 +34,7 @@ class ReportOptions(Options):
 
 
 def run(words: Sequence[str]) -> None:
-    options = flags.parse(ReportOptions, words, "report")
+    options = flags.parse(ReportOptions, words, "ppo-atari report")
     if page_file := options.html:
         paths.check_writable(page_file, "--html")
         if page_file.is_dir() or (page_file.exists() and page_file.suffix not in (".html", ".htm")):

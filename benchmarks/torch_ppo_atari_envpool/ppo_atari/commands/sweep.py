@@ -46,7 +46,7 @@ class SweepOptions(Options):
 
 
 def run(words: Sequence[str]) -> None:
-    flags.show_help_if_asked(SweepOptions, words, "sweep")
+    flags.show_help_if_asked(SweepOptions, words, "ppo-atari sweep")
     typed: list[str] = []
     options = SweepOptions(**flags.read(SweepOptions, words, others=typed))
     given = override(_LENGTH, flags.read(Config, typed))

@@ -15,7 +15,7 @@ from ..signals import stop_on_signals
 
 
 def run(words: Sequence[str]) -> None:
-    flags.show_help_if_asked(Config, words, "train")
+    flags.show_help_if_asked(Config, words, "ppo-atari train")
     launch, events = Launch.from_environment(), instrument.attached
     given = given_flags(words, launch, events.options.flags() if events else {})
     config = Config(**given)

@@ -1,0 +1,1 @@
+"""The speed harness behind `make perf` and `make perf-gpu`. See docs/performance.md."""

@@ -1,0 +1,112 @@
+"""`make perf`: every contender in turn, round after round."""
+
+import io
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from ppo_atari import flags
+from ppo_atari.errors import Refused, RunFailed
+from ppo_atari.host import facts
+from ppo_atari.options import Count, Options
+from ppo_atari.paths import check_writable
+from ppo_atari.reading import check, read_json
+from ppo_atari.storage import write_json
+
+from . import suites, tables
+from .tables import Rounds
+from .timing import ROOT
+
+_PEERS = {"Stable-Baselines3": ("stable_baselines3", "sb3"), "TorchRL": ("torchrl", "torch_rl")}
+
+
+@dataclass(frozen=True)
+class PerfOptions(Options):
+    """Time the engines, their peers and their parts on this machine's CPUs."""
+
+    suites: tuple[Literal["speed", "parts", "busy", "memory", "ranks"], ...] = ("speed", "parts")
+    """What to measure. Memory is measured in the first round only."""
+    rounds: Count = 5
+    """How often each figure is measured."""
+    peers: bool = True
+    """Include the peers that are installed."""
+    script: Path | None = None
+    """Another contender: a script with CleanRL's flags that prints `SPS:` after each iteration."""
+    against: str | None = None
+    """A saved result, or a commit, whose parts are then timed in alternation with ours."""
+    save: Path | None = None
+    """Where the result goes. Left out: a new file in perf/results/."""
+
+
+def contenders(options: PerfOptions) -> suites.Contenders:
+    found = {"fast": suites.OURS, "reference": [*suites.OURS, "--engine", "reference"]}
+    for name, (package, module) in _PEERS.items() if options.peers else ():
+        if find_spec(package):
+            found[name] = ["-m", f"perf.trainers.{module}"]
+        else:
+            print(f"{name} is not installed, and is left out", file=sys.stderr)
+    if script := options.script:
+        if not script.is_file():
+            raise Refused(f"--script {script} is not a file")
+        found[script.name] = [str(script.absolute())]
+    return found
+
+
+def unpack(commit: str, folder: Path) -> Path:
+    command = ["git", "archive", "--end-of-options", commit, "benchmarks", "perf"]
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=False)
+    if archive.returncode:
+        raise Refused(f"--against {commit}: give a saved result, or a commit that has perf/")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder
+
+
+def saved(path: Path) -> Rounds:
+    content = read_json(path)
+    check(content, {"rounds": {str: {str: [float]}}}, path)
+    return dict(content["rounds"])
+
+
+def add(rounds: Rounds, figures: suites.Figures) -> None:
+    for title, row, value in figures:
+        print(f"  {title}: {row} {value:,.2f}", file=sys.stderr, flush=True)
+        rounds.setdefault(title, {}).setdefault(row, []).append(value)
+
+
+def main(options: PerfOptions, scratch: Path) -> None:
+    rounds: Rounds = {}
+    baseline, tree, everyone = {}, None, contenders(options)
+    if options.against and Path(options.against).is_file():
+        baseline = saved(Path(options.against))
+    elif options.against:
+        tree = unpack(options.against, scratch)
+    path = options.save or ROOT / "perf" / "results" / time.strftime("%Y-%m-%d_%H-%M-%S.json")
+    check_writable(path, "--save")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for number in range(options.rounds):
+        print(f"Round {number + 1} of {options.rounds}", file=sys.stderr, flush=True)
+        for name in options.suites:
+            if name != "memory" or number == 0:
+                add(rounds, suites.SUITES[name](everyone))
+            if name == "parts" and tree:
+                add(baseline, suites.parts(everyone, tree))
+        write_json(
+            path, {"machine": facts.machine(), "versions": facts.versions(), "rounds": rounds}
+        )
+    print(f"{tables.render(rounds, baseline)}\n\n{facts.machine()['cpu']}. Saved as {path}")
+
+
+if __name__ == "__main__":
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            main(flags.parse(PerfOptions, sys.argv[1:], "python -m perf"), Path(folder))
+    except (Refused, RunFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,74 @@
+"""What one round of each suite measures. Figures come as a table's title, a row and a value."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ppo_atari.launch import ONE_NODE
+
+from .timing import ROOT, Work, busy_process, environment, time_trainer
+
+Contenders = dict[str, list[str]]
+Figures = Iterator[tuple[str, str, float]]
+
+LIMIT, LIMIT_ROW = "The limit", "limit, steps/s"
+PARTS = "Parts of the fast engine at 8 envs and 4 minibatches, ms"
+OURS = ["-m", "perf.trainers.ours", "--device", "cpu"]
+WIDE = Work(envs=8, minibatches=4, measured=4)
+NARROW = Work(envs=2, minibatches=16, measured=6)
+
+
+def speed(contenders: Contenders) -> Figures:
+    yield from _helper("limit", LIMIT, ROOT)
+    for work in (WIDE, NARROW):
+        title = f"{work.envs} envs, {work.minibatches} minibatches, steps/s"
+        for name, command in contenders.items():
+            yield title, name, time_trainer(command, work).steps_per_second
+
+
+def parts(_: Contenders, tree: Path = ROOT) -> Figures:
+    yield from _helper("parts", PARTS, tree)
+
+
+def busy(contenders: Contenders) -> Figures:
+    work = replace(NARROW, measured=3)
+    for name, command in contenders.items():
+        quiet = time_trainer(command, work).steps_per_second
+        with busy_process():
+            kept = time_trainer(command, work).steps_per_second / quiet
+        yield "2 envs beside one busy process, % of the quiet rate", name, 100 * kept
+
+
+def memory(contenders: Contenders) -> Figures:
+    work, title = Work(envs=128, minibatches=16, measured=1), "128 envs, peak memory in MB"
+    for name, command in contenders.items():
+        yield title, name, time_trainer(command, work).peak_bytes / 1e6
+    half = replace(work, steps=64, minibatches=8)
+    yield title, "fast, half the rollout", time_trainer(OURS, half).peak_bytes / 1e6
+
+
+def ranks(_: Contenders) -> Figures:
+    torchrun = ["-m", "torch.distributed.run", *ONE_NODE, "--nproc-per-node=2"]
+    one_cpu = [*OURS, "--cpus", "1"]
+    for work in (WIDE, NARROW):
+        one = time_trainer(one_cpu, work).steps_per_second
+        two = time_trainer([*torchrun, *one_cpu], replace(work, ranks=2)).steps_per_second
+        title = f"Ranks of one CPU, {work.envs} envs and {work.minibatches} minibatches each"
+        yield title, "one rank, steps/s", one
+        yield title, "two ranks, steps/s", two
+        yield title, "efficiency, %", 50 * two / one
+
+
+SUITES: dict[str, Callable[[Contenders], Figures]] = {
+    suite.__name__: suite for suite in (speed, parts, busy, memory, ranks)
+}
+
+
+def _helper(asked: str, title: str, tree: Path) -> Figures:
+    command = [sys.executable, "-m", "perf.parts", asked]
+    output = subprocess.check_output(command, cwd=tree, env=environment(tree))
+    for row, value in json.loads(output).items():
+        yield title, row, value

@@ -1,0 +1,52 @@
+"""Rounds of figures as tables of medians, beside an earlier result if there is one."""
+
+from statistics import median
+
+from ppo_atari.text import table
+
+from .suites import LIMIT, LIMIT_ROW
+
+Rounds = dict[str, dict[str, list[float]]]
+"""By table and row."""
+
+NOTABLE_CHANGE = 0.05
+FEWEST_ROUNDS = 3
+
+
+def change(before: list[float], now: list[float]) -> str:
+    """Marked with * if it is over 5% and no round of one side reaches into the other's range."""
+    relative = median(now) / median(before) - 1
+    apart = min(now) > max(before) or max(now) < min(before)
+    enough = min(len(before), len(now)) >= FEWEST_ROUNDS
+    return f"{relative:+.1%}" + (
+        " *" if abs(relative) > NOTABLE_CHANGE and apart and enough else ""
+    )
+
+
+def render(rounds: Rounds, baseline: Rounds) -> str:
+    blocks = []
+    for title, rows in rounds.items():
+        columns = {
+            title: list(rows),
+            "median": [_number(median(values)) for values in rows.values()],
+            "range": [f"{_number(min(v))} to {_number(max(v))}" for v in rows.values()],
+        }
+        if title.endswith("steps/s"):
+            limit = rounds[LIMIT][LIMIT_ROW]
+            columns["of the limit"] = [f"{_ratio(v, limit):.0%}" for v in rows.values()]
+            columns["fast is"] = [f"{_ratio(rows['fast'], v):.2f}x" for v in rows.values()]
+        if earlier := baseline.get(title):
+            columns["before"] = [_number(median(earlier[r])) if r in earlier else "-" for r in rows]
+            columns["change"] = [change(earlier[r], rows[r]) if r in earlier else "-" for r in rows]
+        blocks.append(table([list(columns), *zip(*columns.values(), strict=True)]))
+    legend = ["* over 5%, and beyond the range of the rounds"] if baseline else []
+    return "\n\n".join(blocks + legend)
+
+
+def _ratio(values: list[float], others: list[float]) -> float:
+    """Round by round, so that a slow spell of the machine cancels."""
+    return median(value / other for value, other in zip(values, others, strict=True))
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

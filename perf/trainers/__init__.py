@@ -1,0 +1,28 @@
+"""The contenders. Each is a script that takes main.py's flags and prints a line per iteration."""
+
+import sys
+from typing import Any
+
+from ppo_atari import flags
+from ppo_atari.config import Config, Plan
+from ppo_atari.host.cpus import find_budget
+
+TICK = "SPS:"  # CleanRL's script starts such a line after each iteration, so it can contend too.
+
+
+def tick() -> None:
+    print(TICK, flush=True)
+
+
+def read_plan() -> Plan:
+    config = flags.parse(Config, sys.argv[1:], sys.argv[0])
+    return config.resolved(find_budget().count, accelerated=False, world_size=1)
+
+
+def env_settings(plan: Plan) -> dict[str, Any]:
+    return {
+        "num_threads": min(plan.num_envs, find_budget().count),
+        "seed": plan.seed,
+        "episodic_life": True,
+        "reward_clip": True,
+    }

@@ -1,0 +1,68 @@
+"""Stable-Baselines3's PPO. Its CnnPolicy is the Nature CNN, with our initial gains and Adam."""
+
+from typing import Any
+
+import envpool
+import numpy as np
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecEnv
+
+from ppo_atari.config import Plan
+
+from . import env_settings, read_plan, tick
+
+
+class Pool(VecEnv):
+    def __init__(self, plan: Plan) -> None:
+        self._pool = envpool.make(
+            plan.env_id, env_type="gymnasium", num_envs=plan.num_envs, **env_settings(plan)
+        )
+        super().__init__(plan.num_envs, self._pool.observation_space, self._pool.action_space)
+
+    def reset(self) -> Any:
+        return self._pool.reset()[0]
+
+    def step_async(self, actions: Any) -> None:
+        self._pool.send(actions)
+
+    def step_wait(self) -> tuple[Any, ...]:
+        frames, reward, terminated, truncated, _ = self._pool.recv()
+        return frames, reward, np.logical_or(terminated, truncated), [{} for _ in reward]
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[None]:
+        return [None] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        return [False] * self.num_envs
+
+    def _unsupported(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError("envpool's envs have no Python side")
+
+    set_attr = env_method = close = _unsupported
+
+
+def train(plan: Plan) -> None:
+    model = PPO(
+        "CnnPolicy",
+        Pool(plan),
+        learning_rate=lambda left: left * plan.learning_rate,
+        n_steps=plan.num_steps,
+        batch_size=plan.minibatch_size,
+        n_epochs=plan.update_epochs,
+        gamma=plan.gamma,
+        gae_lambda=plan.gae_lambda,
+        clip_range=plan.clip_coef,
+        clip_range_vf=plan.clip_coef,
+        ent_coef=plan.ent_coef,
+        vf_coef=plan.vf_coef / 2,  # Its value loss is the whole squared error.
+        max_grad_norm=plan.max_grad_norm,
+        seed=plan.seed,
+        device="cpu",
+    )
+    for _ in range(plan.num_iterations):
+        model.learn(plan.batch_size, reset_num_timesteps=False)
+        tick()
+
+
+if __name__ == "__main__":
+    train(read_plan())

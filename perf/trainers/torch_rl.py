@@ -1,0 +1,81 @@
+"""TorchRL's PPO loss, advantages, collector and envpool wrapper, on our network."""
+
+import torch
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl.collectors import Collector
+from torchrl.envs import MultiThreadedEnv
+from torchrl.modules import ActorValueOperator, ProbabilisticActor
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
+
+from ppo_atari.config import Plan
+from ppo_atari.envs import Atari
+from ppo_atari.model import Agent, initial_agent
+from ppo_atari.ppo import ADAM_EPSILON
+
+from . import env_settings, read_plan, tick
+
+
+class Trunk(nn.Module):
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        layers = [agent.conv1, agent.conv2, agent.conv3, nn.Sequential(nn.Flatten(), agent.hidden)]
+        self.layers = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        return self.layers(frames.flatten(0, -4) / 255).unflatten(0, frames.shape[:-3])
+
+
+def build_model(plan: Plan) -> ActorValueOperator:
+    agent = initial_agent(Atari(plan.env_id, plan.max_episode_steps).spaces, plan.seed)
+    policy = ProbabilisticActor(
+        TensorDictModule(agent.policy, ["features"], ["logits"]),
+        in_keys=["logits"],
+        distribution_class=torch.distributions.Categorical,
+        return_log_prob=True,
+    )
+    return ActorValueOperator(
+        TensorDictModule(Trunk(agent), ["observation"], ["features"]),
+        policy,
+        TensorDictModule(agent.value, ["features"], ["state_value"]),
+    )
+
+
+def train(plan: Plan) -> None:
+    model = build_model(plan)
+    envs = MultiThreadedEnv(plan.num_envs, plan.env_id, create_env_kwargs=env_settings(plan))
+    rollouts = Collector(
+        envs, model, frames_per_batch=plan.batch_size, total_frames=plan.total_timesteps
+    )
+    # The rollout's own values are reused, and the trunk runs once a minibatch, as in ours.
+    estimate = GAE(gamma=plan.gamma, lmbda=plan.gae_lambda, value_network=None)
+    objective = ClipPPOLoss(
+        model.get_policy_operator(),
+        model.get_value_head(),
+        clip_epsilon=plan.clip_coef,
+        clip_value=True,
+        entropy_coeff=plan.ent_coef,
+        critic_coeff=plan.vf_coef / 2,
+        loss_critic_type="l2",
+        normalize_advantage=True,
+        functional=False,
+    )
+    optimizer = torch.optim.Adam(model.parameters(), plan.learning_rate, eps=ADAM_EPSILON)
+    for rollout in rollouts:
+        with torch.no_grad():
+            last = model.get_value_operator()(rollout["next"][:, -1:].clone())["state_value"]
+            rollout["next", "state_value"] = torch.cat([rollout["state_value"][:, 1:], last], 1)
+            batch = estimate(rollout).exclude("next", "features").reshape(-1)
+        for _ in range(plan.update_epochs):
+            for samples in torch.randperm(plan.batch_size).split(plan.minibatch_size):
+                losses = objective(batch[samples])
+                optimizer.zero_grad()
+                sum(loss for name, loss in losses.items() if name.startswith("loss_")).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), plan.max_grad_norm)
+                optimizer.step()
+        tick()
+
+
+if __name__ == "__main__":
+    train(read_plan())
