@@ -1,10 +1,15 @@
-"""TorchRL's PPO loss, advantages, collector and envpool wrapper, on our network."""
+"""TorchRL's PPO loss, advantages and collector, on our network."""
 
+from typing import Any
+
+import envpool
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.envs import MultiThreadedEnv
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
 from torchrl.modules import ActorValueOperator, ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
@@ -15,6 +20,36 @@ from ppo_atari.model import Agent, initial_agent
 from ppo_atari.ppo import ADAM_EPSILON
 
 from . import env_settings, read_plan, tick
+
+
+class Pool(EnvBase):
+    """TorchRL's own envpool wrapper needs the retired gym package."""
+
+    def __init__(self, plan: Plan) -> None:
+        envs = plan.num_envs
+        super().__init__(batch_size=[envs])
+        self._pool = envpool.make(
+            plan.env_id, env_type="gymnasium", num_envs=envs, **env_settings(plan)
+        )
+        frames = Unbounded((envs, *self._pool.observation_space.shape), dtype=torch.uint8)
+        self.observation_spec = Composite(observation=frames, shape=[envs])
+        self.reward_spec = Unbounded((envs, 1))
+        self.action_spec = Categorical(int(self._pool.action_space.n), [envs])
+
+    def _reset(self, _: Any) -> TensorDict:
+        return TensorDict(observation=self._pool.reset()[0], batch_size=self.batch_size)
+
+    def _step(self, state: TensorDict) -> TensorDict:
+        frames, reward, terminated, truncated, _ = self._pool.step(state["action"].numpy())
+        done = (terminated | truncated)[:, None]
+        outcome = {"reward": reward[:, None], "done": done, "terminated": done}
+        return TensorDict({"observation": frames, **outcome}, self.batch_size)
+
+    def maybe_reset(self, state: TensorDict) -> TensorDict:
+        return state  # envpool resets by itself.
+
+    def _set_seed(self, seed: int | None) -> None:
+        raise NotImplementedError("envpool is seeded when it is made")
 
 
 class Trunk(nn.Module):
@@ -44,9 +79,8 @@ def build_model(plan: Plan) -> ActorValueOperator:
 
 def train(plan: Plan) -> None:
     model = build_model(plan)
-    envs = MultiThreadedEnv(plan.num_envs, plan.env_id, create_env_kwargs=env_settings(plan))
     rollouts = Collector(
-        envs, model, frames_per_batch=plan.batch_size, total_frames=plan.total_timesteps
+        Pool(plan), model, frames_per_batch=plan.batch_size, total_frames=plan.total_timesteps
     )
     # The rollout's own values are reused, and the trunk runs once a minibatch, as in ours.
     estimate = GAE(gamma=plan.gamma, lmbda=plan.gae_lambda, value_network=None)
@@ -71,7 +105,9 @@ def train(plan: Plan) -> None:
             for samples in torch.randperm(plan.batch_size).split(plan.minibatch_size):
                 losses = objective(batch[samples])
                 optimizer.zero_grad()
-                sum(loss for name, loss in losses.items() if name.startswith("loss_")).backward()
+                (
+                    losses["loss_objective"] + losses["loss_critic"] + losses["loss_entropy"]
+                ).backward()
                 nn.utils.clip_grad_norm_(model.parameters(), plan.max_grad_norm)
                 optimizer.step()
         tick()
