@@ -85,7 +85,7 @@ def _gpus(processes: int | None, config: Config) -> list[dict[str, Any]]:
         found = list(get_gpu_info(os.environ.get("MILABENCH_GPU_ARCH"))["gpus"].values())
     except Exception as error:  # voir raises a plain one if it finds two vendors.
         raise RunFailed(f"the GPUs cannot be listed: {error}") from error
-    if not found or config.asked_device == "cpu":
+    if not found or (config.asked_device == "cpu" and (processes or 0) > len(found)):
         return [{"device": number} for number in range(processes or 1)]
     if (processes or 0) > len(found):
         raise Refused(f"--processes {processes}: give at most the {len(found)} visible GPUs")

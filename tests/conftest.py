@@ -1,0 +1,101 @@
+import os
+import shutil
+from contextlib import ExitStack
+from itertools import count
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from ppo_atari import cli
+from ppo_atari.paths import PACK
+from support import TESTS, Child, Trainee
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
+        pytest.skip("torch sees no accelerator")
+    if item.get_closest_marker("milabench") and not shutil.which(os.environ.get("MILABENCH", "")):
+        pytest.skip("MILABENCH names no milabench executable")
+    if item.get_closest_marker("two_cpus") and len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
+
+
+@pytest.fixture(autouse=True)
+def clean_surroundings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "MILABENCH_", "PPO_ATARI_", "MAKE")) and "TORCH" not in name:
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PYTHONPATH", f"{PACK}:{TESTS}")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Tests run side by side.
+    yield
+    torch.set_num_threads(threads)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def run(capsys):
+    """`ppo-atari` in this process. It must exit with `status`."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        outcome = Outcome(cli.run([str(word) for word in words]), *capsys.readouterr())
+        assert status in (None, outcome.status), outcome
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def refused(run):
+    """The one line with which `ppo-atari` refuses these words."""
+
+    def refused(*words):
+        line = run(*words, status=2).err.splitlines()[-1]
+        assert line.startswith("error: ")
+        return line
+
+    return refused
+
+
+@pytest.fixture
+def spawn(tmp_path_factory):
+    folder, numbers = tmp_path_factory.mktemp("logs"), count()
+    with ExitStack() as stack:
+
+        def spawn(*command, **options):
+            child = Child(command, folder / f"{next(numbers)}.log", **options)
+            stack.callback(child.end)
+            return child
+
+        yield spawn
+
+
+@pytest.fixture
+def trainee():
+    with ExitStack() as stack:
+
+        def trainee(*args, **flags):
+            made = Trainee(*args, **flags)
+            stack.callback(made.engine.close)
+            return made
+
+        yield trainee
+
+
+@pytest.fixture(params=["fast", "reference"])
+def engine(request):
+    return request.param

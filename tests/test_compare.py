@@ -1,0 +1,71 @@
+import math
+
+import numpy as np
+import pytest
+
+from folders import output_folder, steady
+from ppo_atari.report import uncertainty
+from ppo_atari.report.columns import perf
+from support import strict
+
+
+def folder(name, rates, **changes):
+    return output_folder(name, rates, **{"status": "ok"} | changes)
+
+
+@pytest.mark.parametrize(
+    ("rates", "verdict", "gate"),
+    [
+        (steady(120), "faster", 0),
+        (steady(80), "slower", 1),
+        (steady(100), "can't tell", 0),
+        (steady(120, 3), "too few rates", 1),
+    ],
+)
+def test_verdicts_exit_0_unless_a_ratio_is_demanded(run, rates, verdict, gate):
+    pair = folder("a", steady(100)), folder("b", rates)
+    found = strict(run("compare", *pair, "--json").out)
+    assert (found["verdict"], found["ratio"]) == (verdict, pytest.approx(rates[1] / 100))
+    assert found["phases"]["update"]["change"] == pytest.approx(100 / rates[1] - 1)
+    run("compare", *pair, "--fail-below", "0.9", status=gate)
+
+
+def test_a_failed_run_passes_no_acceptance_test(run):
+    pair = folder("a", steady(100)), folder("b", steady(200), status="failed")
+    assert "run B did not succeed" in run("compare", *pair, "--fail-below", "0.9", status=1).err
+
+
+def test_what_differs_in_machine_and_versions_is_listed(run):
+    changes = {"machine": {"cpu": "other"}, "versions": {"torch": "9"}}
+    pair = folder("a", steady(100)), folder("b", steady(100), **changes)
+    assert set(strict(run("compare", *pair, "--json").out)["differences"]) == {"cpu", "torch"}
+
+
+def test_different_workloads_are_refused_or_labelled(run, refused):
+    changes = {"config": {"num_envs": 64, "precision": "bf16"}, "resources": {"cpu_budget": 8}}
+    pair = folder("a", steady(100)), folder("b", steady(100), **changes)
+    line = refused("compare", *pair)
+    assert "--num-envs 8 and 64, --precision fp32 and bf16" in line
+    assert "configs/fixed.yaml" in line
+    assert "DIFFERENT WORKLOADS" in run("compare", *pair, "--allow-different-workloads").out
+
+
+def share_called_different(correlation, count, gain, pairs=1500):
+    shocks = np.random.default_rng(0).normal(size=(count, pairs, 2))
+    for step in range(1, count):
+        shocks[step] = correlation * shocks[step - 1] + math.sqrt(1 - correlation**2) * shocks[step]
+    series = (1000 * (1 + 0.05 * shocks) * [1, gain]).transpose(1, 2, 0).tolist()
+    return np.mean(
+        [abs(math.log(perf(b) / perf(a))) > math.log(uncertainty.margin_of_ratio(a, b)) for a, b in series]
+    )
+
+
+@pytest.mark.parametrize(
+    ("correlation", "count"), [(0, 10), (0, 30), (0.4, 30), (0.71, 10), (0.71, 30), (0.85, 30), (0.9, 100)]
+)
+def test_like_runs_are_called_different_no_more_often_than_stated(correlation, count):
+    assert share_called_different(correlation, count, gain=1) <= 1 - uncertainty.LEVEL
+
+
+def test_a_real_difference_is_found():
+    assert share_called_different(0.4, 30, gain=1.1) > 0.8

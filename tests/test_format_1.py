@@ -1,0 +1,32 @@
+"""What users stored must open in every later release. Never regenerate these fixtures."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ppo_atari
+from support import FORMAT_1, lines_in, result_in, strict
+from toys import cues
+
+
+def test_an_output_folder_opens(run):
+    report = strict(run("report", FORMAT_1 / "train", "--json").out)
+    assert (report["fail"], report["rates"]) == (1, 12)
+    assert report["workload"]["num_envs"] == 8
+
+
+def test_a_run_folder_opens(run):
+    report = strict(run("report", FORMAT_1 / "run", "--json").out)
+    stored = result_in(FORMAT_1 / "run/torch_ppo_atari_envpool/D0")
+    assert (report["fail"], report["n"], report["rates"]) == (0, 1, 12)
+    assert report["perf"] == pytest.approx(stored["steps_per_second"], rel=0.1)
+    assert report["limit"]["steps_per_second"] == stored["limit"]["steps_per_second"]
+
+
+def test_a_checkpoint_plays_and_resumes(engine):
+    shutil.copytree(FORMAT_1 / "train", "out")
+    assert ppo_atari.evaluate("out/checkpoint.pt", envs=cues()).mean > 9
+    result = ppo_atari.train(ppo_atari.Config(resume=Path("out"), engine=engine), envs=cues())
+    assert [line["iteration"] for line in lines_in("out")] == list(range(1, 21))
+    assert result.recent_return > 9
