@@ -6,7 +6,7 @@ BIN := .venv/bin
 .PHONY: test lint test-tools perf perf-gpu check-wheel
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: test-tools
 	$(BIN)/ruff check

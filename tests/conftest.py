@@ -13,7 +13,11 @@ from ppo_atari.paths import PACK
 from support import TESTS, Child, Trainee
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -33,6 +37,7 @@ def clean_surroundings(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("SLURM_", "MILABENCH_", "PPO_ATARI_", "MAKE")) and "TORCH" not in name:
             monkeypatch.delenv(name)
+    monkeypatch.setenv("MILABENCH_GPU_ARCH", "cpu")  # On a GPU milabench kills other processes.
     monkeypatch.setenv("PYTHONPATH", f"{PACK}:{TESTS}")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Tests run side by side.

@@ -22,7 +22,8 @@ def output_folder(path, rates, **changes):
     write_lines(
         path / "iterations.jsonl",
         [
-            line | {"seconds": 1000 / rate, "phases": {p: 1000 * s / rate for p, s in phases.items()}}
+            line
+            | {"seconds": 1000 / rate, "phases": {p: 1000 * s / rate for p, s in phases.items()}}
             for rate in rates
         ],
     )
@@ -45,7 +46,10 @@ def data_file(folder, device, rates, name="torchatari", code=0, more=()):
 
 
 def gpu_reading(device, memory, load):
-    return "data", {"task": "main", "gpudata": {str(device): {"memory": [memory, 9e4], "load": load}}}
+    return "data", {
+        "task": "main",
+        "gpudata": {str(device): {"memory": [memory, 9e4], "load": load}},
+    }
 
 
 def steady(rate, count=30):

@@ -77,7 +77,10 @@ class Trainee:
         config = Config(**SMALL | flags | ({"num_envs": envs.num_envs} if envs else {}))
         self.plan = config.resolved(cpus, accelerated=False, world_size=1)
         source = Vector(envs) if envs else Atari(config.env_id, config.max_episode_steps)
-        self.seeds, self.actions = Seeds(config.seed, config.num_envs, stream), source.spaces.actions
+        self.seeds, self.actions = (
+            Seeds(config.seed, config.num_envs, stream),
+            source.spaces.actions,
+        )
         self.setup = Setup(
             self.plan, source, self.seeds.games(), torch.device(on), cpus, ranks or Ranks()
         )
@@ -143,7 +146,9 @@ class Child:
 
     def trainers(self):
         """The descendants that have loaded the emulator, oldest first."""
-        loaded = [p for p in self.family() if "atari_env" in Path(f"/proc/{p.pid}/maps").read_text()]
+        loaded = [
+            p for p in self.family() if "atari_env" in Path(f"/proc/{p.pid}/maps").read_text()
+        ]
         return sorted((p for p in loaded if not p.children()), key=lambda process: process.pid)
 
     def survivors(self):

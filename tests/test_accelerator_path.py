@@ -41,7 +41,9 @@ class Traffic(TorchDispatchMode):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("target_kl", "reads"), [(None, 1), (0.01, 1 + 3)])
-def test_an_iteration_reads_the_device_once_a_step_and_once_more(trainee, precision, target_kl, reads):
+def test_an_iteration_reads_the_device_once_a_step_and_once_more(
+    trainee, precision, target_kl, reads
+):
     made = trainee(on="meta", update_epochs=3, target_kl=target_kl, precision=precision)
     pools, steps = len(made.engine.pools), made.plan.num_steps
     with Traffic() as rollout:
@@ -150,4 +152,6 @@ def test_the_accelerator_gives_the_cpus_first_losses(engine):
 def test_the_accelerator_learns_and_its_checkpoint_plays_on_a_cpu(engine, precision):
     flags = {"device": None, "engine": engine, "precision": precision, "checkpoint_every": 10}
     result = ppo_atari.train(Config(**LEARNS_CUES | flags), envs=cues())
-    assert ppo_atari.evaluate(result.output_dir / "checkpoint.pt", envs=cues(), device="cpu").mean > 9
+    assert (
+        ppo_atari.evaluate(result.output_dir / "checkpoint.pt", envs=cues(), device="cpu").mean > 9
+    )

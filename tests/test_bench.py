@@ -72,7 +72,9 @@ def test_a_run_folder_is_never_reused(refused):
     assert "holds a run already" in refused(*BENCH)
 
 
-@pytest.mark.parametrize("path", [PACK / "dev.yaml", *sorted(PACK.glob("configs/*"))], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", [PACK / "dev.yaml", *sorted(PACK.glob("configs/*"))], ids=lambda p: p.stem
+)
 def test_each_workload_probes_and_writes_no_checkpoint(path):
     config = Config(**flags.read(Config, read_workload(path).argv))
     assert config.probe
@@ -101,7 +103,10 @@ def test_siblings_are_pinned_seeded_and_measured_together(spawn):
     held.resume()
 
     child.succeeds()
-    assert [result_in(RUN / NAME / f"D{n}")["resources"]["cpus"] for n in "01"] == [two[:1], two[1:]]
+    assert [result_in(RUN / NAME / f"D{n}")["resources"]["cpus"] for n in "01"] == [
+        two[:1],
+        two[1:],
+    ]
     first, second = (lines_in(RUN / NAME / f"D{device}") for device in "01")
     assert len(first) == len(second) == 40
     assert first[0]["value_loss"] != second[0]["value_loss"]
@@ -125,13 +130,16 @@ def test_a_sibling_that_never_arrives_ends_the_wait(run, monkeypatch):
 def test_gpus_that_are_not_numbered_from_zero(run, spawn, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{PACK}:{TESTS / 'stand_ins'}")
     monkeypatch.setenv("STAND_IN_GPUS", "1,2")
-    spawn(*PPO_ATARI, *BENCH, *words(SHORT, processes=2)).succeeds()
+    monkeypatch.delenv("MILABENCH_GPU_ARCH")
+    spawn(*PPO_ATARI, *BENCH, *words(SHORT)).succeeds()
     report = strict(run("report", RUN, "--json").out)
     assert [process["label"] for process in report["processes"]] == ["D1", "D2"]
     assert report["peak_memory"] == 1002
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name
+)
 def test_a_signal_to_bench_ends_everything(run, spawn, number):
     child = spawn(*PPO_ATARI, *BENCH, *words(ENDLESS))
     child.until(lambda: has_iterations(RUN / NAME / "D0", 3))

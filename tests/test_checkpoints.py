@@ -60,7 +60,9 @@ def test_a_checkpoint_holds_the_whole_state_and_moves_between_engines(engine):
     whole = ppo_atari.train(Config(**SHORT | {"num_iterations": 6}), envs=envs())
     cut_short(3, envs(), engine="reference" if engine == "fast" else "fast")
     resumed = ppo_atari.train(Config(resume=Path("out"), engine=engine), envs=envs())
-    expected, found = (flat(load_model(r.output_dir / "model.pt").weights) for r in (whole, resumed))
+    expected, found = (
+        flat(load_model(r.output_dir / "model.pt").weights) for r in (whole, resumed)
+    )
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
@@ -77,7 +79,17 @@ def test_flags_that_conflict_with_the_checkpoint_are_refused(run, refused):
     line = refused("train", "--resume", "out", "--num-envs", "4", "--gamma", "0.9")
     assert "--num-envs 4 (the checkpoint has 2), --gamma 0.9" in line
     assert "holds no checkpoint.pt" in refused("train", "--resume", ".")
-    run("train", "--resume", "out", "--num-envs", "2", "--env-id", "breakout", "--engine", "reference")
+    run(
+        "train",
+        "--resume",
+        "out",
+        "--num-envs",
+        "2",
+        "--env-id",
+        "breakout",
+        "--engine",
+        "reference",
+    )
 
 
 class RunsCode:

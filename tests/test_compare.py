@@ -56,12 +56,16 @@ def share_called_different(correlation, count, gain, pairs=1500):
         shocks[step] = correlation * shocks[step - 1] + math.sqrt(1 - correlation**2) * shocks[step]
     series = (1000 * (1 + 0.05 * shocks) * [1, gain]).transpose(1, 2, 0).tolist()
     return np.mean(
-        [abs(math.log(perf(b) / perf(a))) > math.log(uncertainty.margin_of_ratio(a, b)) for a, b in series]
+        [
+            abs(math.log(perf(b) / perf(a))) > math.log(uncertainty.margin_of_ratio(a, b))
+            for a, b in series
+        ]
     )
 
 
 @pytest.mark.parametrize(
-    ("correlation", "count"), [(0, 10), (0, 30), (0.4, 30), (0.71, 10), (0.71, 30), (0.85, 30), (0.9, 100)]
+    ("correlation", "count"),
+    [(0, 10), (0, 30), (0.4, 30), (0.71, 10), (0.71, 30), (0.85, 30), (0.9, 100)],
 )
 def test_like_runs_are_called_different_no_more_often_than_stated(correlation, count):
     assert share_called_different(correlation, count, gain=1) <= 1 - uncertainty.LEVEL

@@ -57,7 +57,10 @@ def no_real_gpus(monkeypatch):
     [
         (V2 | {"sys/fs/cgroup/job/step/cpu.max": "400000 100000"}, 4),
         (V2 | {"sys/fs/cgroup/job/step/cpu.max": "50000 100000"}, 1),
-        (V2 | {"sys/fs/cgroup/job/step/cpu.max": "max 1000", "sys/fs/cgroup/job/cpu.max": "3 1"}, 3),
+        (
+            V2 | {"sys/fs/cgroup/job/step/cpu.max": "max 1000", "sys/fs/cgroup/job/cpu.max": "3 1"},
+            3,
+        ),
         (V2 | {"sys/fs/cgroup/cpu.max": "250000 100000"}, 2),
         (V1 | {f"{V1_JOB}/cpu.cfs_quota_us": 400000, f"{V1_JOB}/cpu.cfs_period_us": 100000}, 4),
     ],
@@ -105,7 +108,9 @@ def test_the_overrides(tmp_path):
 
 
 def test_a_broken_source_gives_a_warning_and_the_next_one(tmp_path, caplog):
-    root = tree(tmp_path, V2 | {"sys/fs/cgroup/job/cpu.max": "?", "sys/fs/cgroup/job/step/cpu.max/x": ""})
+    root = tree(
+        tmp_path, V2 | {"sys/fs/cgroup/job/cpu.max": "?", "sys/fs/cgroup/job/step/cpu.max/x": ""}
+    )
     (budget,) = budgets(root, range(64), SLURM_CPUS_PER_TASK="many", SLURM_CPUS_ON_NODE="6")
     assert (budget.count, budget.source) == (6, "slurm")
     assert "SLURM_CPUS_PER_TASK='many'" in caplog.text

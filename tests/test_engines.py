@@ -105,7 +105,9 @@ def test_it_learns_a_small_image_task(engine, precision):
 
 
 @pytest.mark.parametrize(
-    "spoil", [torch.neg, lambda a: a.roll(1, 0), lambda a: a.roll(-1, 0)], ids=["sign", "late", "early"]
+    "spoil",
+    [torch.neg, lambda a: a.roll(1, 0), lambda a: a.roll(-1, 0)],
+    ids=["sign", "late", "early"],
 )
 def test_the_small_task_is_not_learned_from_wrong_advantages(monkeypatch, spoil):
     right = ppo.advantages

@@ -36,7 +36,9 @@ REFERENCE = {"engine": "reference"}
 def signalled(spawn):
     def signalled(place, nth, number, **flags):
         owner, name = place.rsplit(".", 1)
-        flags = words(SHORT | {"num_iterations": 6, "checkpoint_every": 1, "output_dir": "out"} | flags)
+        flags = words(
+            SHORT | {"num_iterations": 6, "checkpoint_every": 1, "output_dir": "out"} | flags
+        )
         return spawn(sys.executable, "-c", SIGNALLED, owner, name, nth, int(number), *flags)
 
     return signalled
@@ -76,7 +78,8 @@ def test_a_signal_saves_the_last_finished_iteration(signalled, run):
 
 
 @pytest.mark.parametrize(
-    ("number", "status", "saved"), [(signal.SIGTERM, "interrupted", 3), (signal.SIGKILL, "running", 2)]
+    ("number", "status", "saved"),
+    [(signal.SIGTERM, "interrupted", 3), (signal.SIGKILL, "running", 2)],
 )
 def test_a_signal_inside_a_checkpoint_write(signalled, run, number, status, saved):
     # The result is linked into place twice at the start, and the first checkpoint is iteration 0's.
@@ -87,7 +90,9 @@ def test_a_signal_inside_a_checkpoint_write(signalled, run, number, status, save
     resumes_whole(run)
 
 
-@pytest.mark.parametrize(("room", "every"), [(1_000_000, 1), (5_000, 10**6)], ids=["checkpoint", "log"])
+@pytest.mark.parametrize(
+    ("room", "every"), [(1_000_000, 1), (5_000, 10**6)], ids=["checkpoint", "log"]
+)
 def test_a_full_disk_leaves_whole_files_and_no_success(spawn, room, every):
     child = spawn(*PPO_ATARI, "train", *words(ENDLESS, checkpoint_every=every, output_dir="out"))
     child.until(lambda: has_iterations("out", 2))

@@ -19,7 +19,10 @@ def test_two_games_cut_by_the_time_limit_log_their_own_scores():
     config = Config(**SHORT | {"num_envs": 1})
     result = ppo_atari.train(config, envs=vector(Steady(10, ends_by_time_limit=True)))
     game = {"env": 0, "return": 10, "length": 10, "truncated": True}
-    assert lines_in(result.output_dir, "episodes.jsonl") == [game | {"step": 10}, game | {"step": 21}]
+    assert lines_in(result.output_dir, "episodes.jsonl") == [
+        game | {"step": 10},
+        game | {"step": 21},
+    ]
 
 
 def test_a_game_of_several_lives_logs_one_unclipped_score():

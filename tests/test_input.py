@@ -92,10 +92,28 @@ def test_spellings(typed, expected):
 
 
 ANY_VALUE = st.sampled_from(
-    ["0", "1", "2", "3", "-1", "0.5", "1e-30", "1e30", "nan", "-inf", "", "None", "true", "é\n", "cpu"]
+    [
+        "0",
+        "1",
+        "2",
+        "3",
+        "-1",
+        "0.5",
+        "1e-30",
+        "1e30",
+        "nan",
+        "-inf",
+        "",
+        "None",
+        "true",
+        "é\n",
+        "cpu",
+    ]
 )
 # The others only choose places or services, or take minutes.
-ANY_FLAG = st.sampled_from(sorted(set(describe(Config)) - {"compile", "track", "probe", "capture_video"}))
+ANY_FLAG = st.sampled_from(
+    sorted(set(describe(Config)) - {"compile", "track", "probe", "capture_video"})
+)
 
 
 @settings(max_examples=150)

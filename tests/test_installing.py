@@ -21,7 +21,7 @@ InstallError = installing["InstallError"]
     ],
 )
 def test_an_unsupported_platform_stops_the_install(owner, name, value, said):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(InstallError, match=said):  # noqa: PT012
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InstallError, match=said):
         patch.setattr(owner, name, value)
         installing["check_platform"]()
 

@@ -76,7 +76,9 @@ def test_the_files_have_their_keys(run):
 
 @pytest.mark.parametrize("length", [{"num_iterations": 3}, {"total_timesteps": 60}])
 def test_settings_that_leave_nothing_to_measure_are_refused(refused, length):
-    assert "no iteration to measure" in refused("train", *words(SMALL | length, warmup_iterations=3))
+    assert "no iteration to measure" in refused(
+        "train", *words(SMALL | length, warmup_iterations=3)
+    )
     assert not Path("runs").exists()
 
 

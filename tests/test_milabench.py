@@ -49,7 +49,6 @@ def surroundings(clean_surroundings, base, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     monkeypatch.setenv("MILABENCH", MILABENCH)
     monkeypatch.setenv("MILABENCH_BASE", str(base))
-    monkeypatch.setenv("MILABENCH_GPU_ARCH", "cpu")  # On a GPU it kills other users' processes.
     monkeypatch.setenv("COLUMNS", "200")
 
 
@@ -100,7 +99,10 @@ def test_a_second_install(spawn):
 
 @pytest.mark.parametrize(
     ("target", "flags"),
-    [("prepare", ["--env-id=Ant-v5"]), ("single", [*QUICK, "--learning-rate=1e9", "--update-epochs=4"])],
+    [
+        ("prepare", ["--env-id=Ant-v5"]),
+        ("single", [*QUICK, "--learning-rate=1e9", "--update-epochs=4"]),
+    ],
 )
 def test_a_failed_phase_fails_the_make_target(spawn, target, flags):
     child = spawn("make", target, f"ARGS={shlex.join(flags)}", cwd=ROOT)
@@ -120,7 +122,8 @@ def test_a_loss_that_is_not_finite_is_a_failure(milabench_run, row, folder):
 
 
 @pytest.mark.parametrize(
-    ("whom", "number"), [("trainer", signal.SIGTERM), ("trainer", signal.SIGKILL), ("milabench", signal.SIGINT)]
+    ("whom", "number"),
+    [("trainer", signal.SIGTERM), ("trainer", signal.SIGKILL), ("milabench", signal.SIGINT)],
 )
 def test_a_signal_is_a_failure(milabench_run, row, folder, whom, number):
     child = milabench_run(ROOT / "dev.yaml", [*words(ENDLESS), "--no-probe"])

@@ -17,7 +17,9 @@ def test_a_change_is_marked_if_it_is_over_5_percent_and_beyond_the_noise(now, sh
     assert text.splitlines()[1].endswith(shown)
 
 
-@pytest.mark.parametrize("command", [OURS, ["-m", "perf.trainers.torch_rl"]], ids=["ours", "TorchRL"])
+@pytest.mark.parametrize(
+    "command", [OURS, ["-m", "perf.trainers.torch_rl"]], ids=["ours", "TorchRL"]
+)
 def test_a_contender_is_timed_from_outside(command):
     assert time_trainer(command, TINY).steps_per_second > 0
 

@@ -63,7 +63,9 @@ def test_rank_0_emits_the_totals_and_target_kl_is_agreed(run):
     lines, result = lines_in(out), result_in(out)
     assert (result["steps"], result["resources"]["world_size"]) == (96, 2)
     assert all(line["phases"]["communication"] > 0 and line["epochs"] == 1 for line in lines)
-    assert [data["rate"] for data in rates_in(f"{out}.0.data")] == [32 / x["seconds"] for x in lines[1:]]
+    assert [data["rate"] for data in rates_in(f"{out}.0.data")] == [
+        32 / x["seconds"] for x in lines[1:]
+    ]
     assert {game["env"] for game in lines_in(out, "episodes.jsonl")} == {0, 1, 2, 3}
 
 

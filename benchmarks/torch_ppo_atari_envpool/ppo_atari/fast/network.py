@@ -66,7 +66,7 @@ class Network:
         inputs, features = [], frames.permute(0, 3, 1, 2).to(self.dtype)
         for layer in self._scaled_convolutions():
             inputs.append(_regroup(features, layer.channels))
-            features = torch.conv2d(inputs[-1], *layer).relu_()
+            features = self._convolve(inputs[-1], layer)
         hidden = self._linear(_flatten(features), *self._hidden).relu_().float()
         return functional.linear(hidden, *self._head), [*inputs, features, hidden]
 
@@ -76,17 +76,17 @@ class Network:
         for layer, (channels, height, width) in zip(
             self._scaled_convolutions(), self.layout.input_shapes, strict=True
         ):
-            geometry = (_NO_PADDING, [layer.stride[0]] * 2, _NO_DILATION, 1)
+            stride, size = [layer.stride[0]] * 2, [rows, channels, height, width]
             packed = _onednn._reorder_convolution_weight(
-                _regroup(layer.weight, channels), *geometry, [rows, channels, height, width]
+                _regroup(layer.weight, channels), _NO_PADDING, stride, _NO_DILATION, 1, size
             )
-            convolutions.append((packed, layer.bias, *geometry))
+            convolutions.append(Convolution(packed, layer.bias, stride))
         hidden = (_onednn._reorder_linear_weight(self._hidden.weight, rows), self._hidden.bias)
 
         def forward(frames: Tensor) -> Tensor:
             features = frames.permute(0, 3, 1, 2).to(self.dtype)
             for layer in convolutions:
-                features = _onednn._convolution_pointwise.default(features, *layer, "relu", [], "")
+                features = self._convolve(features, layer)
             features = _onednn._linear_pointwise.default(
                 _flatten(features), *hidden, "relu", [], ""
             )
@@ -104,8 +104,10 @@ class Network:
         gradient = gradient.view(features.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
         for depth in reversed(range(len(self._convolutions))):
             weight, bias, stride = self._convolutions[depth]
-            gradient, of_weight, of_bias = torch.ops.aten.convolution_backward.default(
-                _regroup(_through_relu(gradient, inputs[depth + 1]), len(bias)),
+            gradient = _regroup(_through_relu(gradient, inputs[depth + 1]), len(bias))
+            of_bias = gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(0)  # oneDNN's sum is slower.
+            gradient, of_weight, _ = torch.ops.aten.convolution_backward.default(
+                gradient,
                 inputs[depth],
                 weight,
                 bias_sizes=bias.shape,
@@ -115,7 +117,7 @@ class Network:
                 transposed=False,
                 output_padding=_NO_PADDING,
                 groups=1,
-                output_mask=[depth > 0, True, True],
+                output_mask=[depth > 0, True, False],
             )
             of_weight = of_weight * _PIXEL_SCALE if depth == 0 else of_weight
             small[:0] = [of_weight.permute(0, 2, 3, 1), of_bias]
@@ -128,6 +130,22 @@ class Network:
     def _scaled_convolutions(self) -> list[Convolution]:
         first, *others = self._convolutions
         return [first._replace(weight=first.weight * _PIXEL_SCALE), *others]
+
+    def _convolve(self, maps: Tensor, layer: Convolution) -> Tensor:
+        if not self.uses_onednn:
+            return torch.conv2d(maps, *layer).relu_()
+        return _onednn._convolution_pointwise.default(
+            maps,
+            layer.weight,
+            layer.bias,
+            _NO_PADDING,
+            layer.stride,
+            _NO_DILATION,
+            1,
+            "relu",
+            [],
+            "",
+        )
 
     def _linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.uses_onednn:
