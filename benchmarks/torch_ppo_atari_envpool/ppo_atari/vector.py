@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
@@ -20,12 +20,15 @@ class Vector(Source):
             raise Refused(f"envs is a {type(env).__name__}: give a gymnasium.vector.VectorEnv")
         _check_autoreset(env)
         images, actions = env.single_observation_space, env.single_action_space
+        if isinstance(images, Dict) and len(images) == 1:  # TorchRL names its one observation.
+            (images,) = images.values()
         if not isinstance(actions, Discrete):
             raise Refused(f"envs has the action space {actions}: only Discrete is supported")
         if not (
             isinstance(images, Box) and images.dtype == np.uint8 and len(images.shape) in (2, 3)
         ):
-            raise Refused(f"envs has the observation space {images}: give a Box of uint8 images")
+            space = env.single_observation_space
+            raise Refused(f"envs has the observation space {space}: give a Box of uint8 images")
         _, channels, height, width = _channels_first(np.empty((0, *images.shape), np.uint8)).shape
         if min(height, width) < SMALLEST_SIDE:
             raise Refused(
@@ -69,7 +72,7 @@ def _check_autoreset(env: VectorEnv[Any, Any, Any]) -> None:
 
 
 def _channels_first(images: Any) -> Frames:
-    batch = np.asarray(images)
+    batch = np.asarray(next(iter(images.values())) if isinstance(images, dict) else images)
     if batch.ndim == 3:
         batch = batch[:, None]
     elif batch.shape[3] < min(batch.shape[1], SMALLEST_SIDE):

@@ -6,6 +6,8 @@ from torch import Tensor
 from ..ppo import ADAM_BETAS, ADAM_EPSILON
 from .network import Network
 
+_FUSED_ON = ("cpu", "cuda")
+
 
 class FlatAdam:
     """The learning rate and step count are tensors, which a compiled or captured step rereads."""
@@ -28,12 +30,27 @@ class FlatAdam:
 
     def apply(self, stretch: slice, gradient: Tensor, divisor: Tensor) -> None:
         weights = self._network.weights[stretch]
-        # The kernel behind torch.optim.Adam(fused=True), without that class's Python.
+        moments = self.first_moments[stretch], self.second_moments[stretch]
+        has_kernel = weights.device.type in _FUSED_ON and not torch.compiler.is_compiling()
+        (self._fused if has_kernel else self._plain)(weights, gradient.div_(divisor), *moments)
+        if self._network.dtype != weights.dtype:
+            self._network.working_weights[stretch] = weights
+
+    def _plain(self, weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor) -> None:
+        """torch.compile cannot trace the fused kernel, and fuses this itself."""
+        first.lerp_(gradient, 1 - ADAM_BETAS[0])
+        second.lerp_(gradient.square(), 1 - ADAM_BETAS[1])
+        first_bias, second_bias = (1 - beta**self.steps for beta in ADAM_BETAS)
+        spread = (second / second_bias).sqrt() + ADAM_EPSILON
+        weights -= self.learning_rate / first_bias * first / spread
+
+    def _fused(self, weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor) -> None:
+        """The kernel behind torch.optim.Adam(fused=True), without that class's Python."""
         torch._fused_adam_(
             [weights],
-            [gradient.div_(divisor)],
-            [self.first_moments[stretch]],
-            [self.second_moments[stretch]],
+            [gradient],
+            [first],
+            [second],
             [],
             [self.steps],
             lr=self.learning_rate,
@@ -44,5 +61,3 @@ class FlatAdam:
             amsgrad=False,
             maximize=False,
         )
-        if self._network.dtype != weights.dtype:
-            self._network.working_weights[stretch] = weights

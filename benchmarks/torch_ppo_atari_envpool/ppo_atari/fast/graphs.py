@@ -56,9 +56,9 @@ def _compiled(step: Step, example: Sequence[Tensor]) -> Step:
     try:
         compiled(*example)  # A missing compiler shows only now.
     except TorchDynamoException as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
         raise RunFailed(
-            f"--compile failed ({cause}): install a C++ compiler, or run without it"
+            f"--compile failed ({cause}): check that there is a C++ compiler, or run without it"
         ) from error
     return compiled
 
