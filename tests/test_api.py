@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 import tracemalloc
 
@@ -82,6 +83,14 @@ def test_ale_pys_vector_env():
         ppo_atari.train(envs=ale.AtariVectorEnv("pong", 1, autoreset_mode=AutoresetMode.SAME_STEP))
 
 
+class Scalars(gym.Wrapper):
+    """TorchRL gives arrays of one element, which Gymnasium's vector envs cannot store."""
+
+    def step(self, action):
+        observation, *outcome, info = self.env.step(action)
+        return observation, *(np.asarray(value).item() for value in outcome), info
+
+
 def test_a_torchrl_env_exposed_through_gymnasium_is_learned():
     torchrl = pytest.importorskip("torchrl.envs")
 
@@ -89,7 +98,7 @@ def test_a_torchrl_env_exposed_through_gymnasium_is_learned():
         return torchrl.GymWrapper(Cue(), categorical_action_encoding=True)
 
     torchrl.EnvBase.register_gym("TorchRLCue-v0", entry_point=make, to_numpy=True)
-    envs = gym.make_vec("TorchRLCue-v0", 8, vectorization_mode="sync")
+    envs = vector(*(Scalars(gym.make("TorchRLCue-v0", disable_env_checker=True)) for _ in range(8)))
     assert ppo_atari.train(Config(**LEARNS_CUES), envs=envs).recent_return > 9
 
 
@@ -101,6 +110,7 @@ def test_a_long_run_holds_on_to_nothing():
             tracemalloc.start()
         if iteration.iteration in (60, 160):
             gc.collect()
+            sys._clear_type_cache()  # It keeps a few thousand attribute names.
             held.append(tracemalloc.take_snapshot())
 
     try:

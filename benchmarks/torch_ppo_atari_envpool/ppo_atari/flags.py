@@ -92,9 +92,9 @@ def _convert(option: Option, text: str) -> Any:
     if option.range is None:
         return text
     try:
-        return option.checked(float(text))
+        return option.checked_one(float(text))
     except ValueError:
-        raise option.refusal(text) from None
+        raise option.refusal(text or "''") from None
 
 
 def _unknown(word: str, name: str, flags: Sequence[str]) -> Refused:

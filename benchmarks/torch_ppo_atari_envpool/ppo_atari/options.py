@@ -52,14 +52,13 @@ class Option:
     def label(self) -> str:
         return self.name.upper() if self.positional else flag(self.name)
 
-    def refusal(self, value: object) -> Refused:
+    def refusal(self, shown: str) -> Refused:
         if self.choices:
             wanted = "one of " + ", ".join(self.choices)
         elif self.range:
             wanted = f"a {'whole ' if self.kind is int else ''}number {self.range}"
         else:
             wanted = {bool: "True or False", Path: "a path"}.get(self.kind, "some text")
-        shown = repr(value) if isinstance(value, str) else value
         return Refused(f"{self.label} {shown}: give {wanted}")
 
     def checked(self, value: Any) -> Any:
@@ -67,10 +66,10 @@ class Option:
         if value is None and self.optional:
             return None
         if self.repeated:
-            return tuple(self._checked_one(one) for one in value)
-        return self._checked_one(value)
+            return tuple(self.checked_one(one) for one in value)
+        return self.checked_one(value)
 
-    def _checked_one(self, value: Any) -> Any:
+    def checked_one(self, value: Any) -> Any:
         if self.range:
             is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
             if is_number and self.range.admits(value) and (self.kind is float or value % 1 == 0):
@@ -81,7 +80,7 @@ class Option:
                 return Path(os.path.expanduser(value))  # noqa: PTH111
         elif isinstance(value, self.kind) and value != "" and value in (self.choices or [value]):
             return value
-        raise self.refusal(value)
+        raise self.refusal(repr(value) if isinstance(value, str) else str(value))
 
 
 @dataclass(frozen=True)

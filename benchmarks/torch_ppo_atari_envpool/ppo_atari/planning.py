@@ -49,9 +49,12 @@ def make_plan(
         extras.require("video", "--capture-video")
     # Nodes may differ, and all ranks need the same number of envs.
     cpus = min(ranks.gather(budget.count))
-    plan = config.resolved(cpus, devices.is_accelerator(device), launch.world_size)
+    machine = (cpus, devices.is_accelerator(device), launch.world_size)
+    # Memory first: a batch that is far too large also leaves the run without an iteration.
+    one = dataclasses.replace(config, num_iterations=1, warmup_iterations=0).resolved(*machine)
     processes = max(1, len(launch.devices))
-    memory.check_fits(plan, source.spaces.frame_shape, processes, devices.free_memory(device))
+    memory.check_fits(one, source.spaces.frame_shape, processes, devices.free_memory(device))
+    plan = config.resolved(*machine)
     plans = ranks.gather(plan)
     for name in _SAME_ON_ALL_RANKS:
         if len(values := {getattr(other, name) for other in plans}) > 1:
