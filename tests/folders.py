@@ -48,7 +48,9 @@ def data_file(folder, device, rates, name="torchatari", code=0, more=()):
 def gpu_reading(device, memory, load):
     return "data", {
         "task": "main",
-        "gpudata": {str(device): {"memory": [memory, 9e4], "load": load}},
+        "gpudata": {
+            str(device): {"memory": [memory, 9e4], "load": load, "power": 100, "temperature": 40}
+        },
     }
 
 

@@ -158,8 +158,9 @@ def test_two_nodes(milabench_run, run, row, folder, monkeypatch):
     monkeypatch.setenv("PATH", f"{TESTS / 'stand_ins'}:{os.environ['PATH']}")
     Path("system.yaml").write_text(
         "system:\n  arch: cpu\n  nodes:\n"
-        "    - {name: first, ip: 127.0.0.1, main: true, user: me}\n"
-        "    - {name: second, ip: 127.0.0.1, main: false, user: me}\n"
+        "    - {name: worker, ip: 127.0.0.1, main: false, user: me}\n"
+        # milabench takes the last local node for the one that it runs on.
+        "    - {name: manager, ip: 127.0.0.1, main: true, user: me}\n"
     )
     config = PACK / "configs" / "nodes.yaml"
     milabench_run(config, QUICK, "--system", Path("system.yaml").absolute()).succeeds()

@@ -29,6 +29,9 @@ class DeviceSMI:
             for device in self.visible_devices.split(",")
         }
 
+    def system_info(self):
+        return {}
+
     def close(self):
         pass
 

@@ -62,7 +62,7 @@ class Environment:
         if self.folder.exists():
             self.write(phase, self._fingerprint() if succeeded else "")
 
-    def pip_steps(self, *requirements: str) -> list[list[str]]:
+    def pip_steps(self, *requirements: str, requirements_file: bool = True) -> list[list[str]]:
         """Arguments for `python -m pip`. pip, unlike uv, honours a site's wheelhouse."""
         version, index = self._torch_choice()
         constraints = (PACK / "constraints.txt").read_text()
@@ -73,7 +73,9 @@ class Environment:
             steps.append(["uninstall", "--yes", "torch"])
         if index:
             steps.append(["install", f"torch=={version}", "--index-url", index])
-        return [*steps, [*install, "-r", str(PACK / "requirements.in"), *requirements]]
+        if requirements_file:
+            install += ["-r", str(PACK / "requirements.in")]
+        return [*steps, [*install, *requirements]]
 
     def installed(self) -> None:
         self.write("torch", self.torch)
