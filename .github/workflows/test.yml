@@ -17,8 +17,8 @@ jobs:
       matrix:
         python: ["3.11", "3.12", "3.13"]
     env:
-      # The runner has no GPU, and the CPU build is several GB smaller.
-      PPO_ATARI_TORCH: https://download.pytorch.org/whl/cpu
+      # Optional: the index of torch's CPU builds, which are several GB smaller.
+      PPO_ATARI_TORCH: ${{ vars.PPO_ATARI_TORCH }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
