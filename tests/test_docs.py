@@ -1,0 +1,33 @@
+import re
+
+import pytest
+
+from ppo_atari import Config
+from ppo_atari.commands.bench import BenchOptions
+from ppo_atari.options import describe
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = [x for page in PAGES for x in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+
+
+@pytest.mark.parametrize("number", range(max(1, len(EXAMPLES))))
+def test_the_examples_run(number, tmp_path):
+    exec(EXAMPLES[number], {})
+    assert list(tmp_path.glob("runs/*/model.pt"))
+
+
+def test_every_flag_is_documented():
+    page = (ROOT / "docs/flags.md").read_text().replace("`--no-", "`--")
+    options = [*describe(Config).values(), *describe(BenchOptions).values()]
+    assert [option.label for option in options if f"`{option.label}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
