@@ -58,7 +58,8 @@ def find_budget(
     source = min(totals, key=lambda name: totals[name])
     shared = totals[source] < processes and processes > 1
     count = min(int(totals[source] // processes), len(mine))
-    reason = "the least of " + ", ".join(f"{name} {total:g}" for name, total in totals.items())
+    listed = ", ".join(f"{name} {total:g}" for name, total in totals.items())
+    reason = f"the least of {listed}" if len(totals) > 1 else f"{in_mask} in the affinity mask"
     if total := _total_override(environ):
         count, source, reason = total // processes, TOTAL_VARIABLE, f"{TOTAL_VARIABLE}={total}"
     if processes > 1:

@@ -20,10 +20,12 @@ h2 { font-size: 1.05rem; margin: 0; }
 .warning { border-color: #c25400; background: #fdf2e7; }
 .table { overflow-x: auto; margin: 1rem 0; }
 table { border-collapse: collapse; white-space: nowrap; font-variant-numeric: tabular-nums; }
-th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #d8dde5; }
+th, td { padding: .2rem .45rem; text-align: right; border-bottom: 1px solid #d8dde5; }
 th:first-child, td:first-child { text-align: left; padding-left: 0; }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .15rem 1rem; }
 dd { margin: 0; }
+.tiles { display: flex; flex-wrap: wrap; gap: .4rem 2rem; }
+.tiles dd { font-size: 1.3rem; font-weight: 600; }
 .charts { display: grid; gap: 1rem;
           grid-template-columns: repeat(auto-fit, minmax(min(100%, 24rem), 1fr)); }
 img { width: 100%; }
@@ -36,7 +38,7 @@ def page(run: Run, summary: Summary) -> str:
     body = [
         _element("h1", summary["name"]),
         _element("p", f"{run.folder.absolute().name}. {wording.provenance(summary)}", "quiet"),
-        _table(wording.milabench_table(summary)),
+        _tiles(*wording.milabench_table(summary)),
         _element("p", summary["bottleneck"], "finding"),
         *(_element("p", f"Warning: {one['message']}.", "warning") for one in summary["warnings"]),
         "<dl>",
@@ -68,6 +70,13 @@ def _element(tag: str, text: object, style: str = "") -> str:
     """The only way in for text."""
     attribute = f' class="{style}"' if style else ""
     return f"<{tag}{attribute}>{html.escape(printable(text))}</{tag}>"
+
+
+def _tiles(names: Sequence[str], values: Sequence[str]) -> str:
+    """They wrap on a narrow screen. The first column, the benchmark's name, is the heading."""
+    pairs = zip(names[1:], values[1:], strict=True)
+    tiles = (f"<div>{_element('dt', name)}{_element('dd', value)}</div>" for name, value in pairs)
+    return f'<dl class="tiles">{"".join(tiles)}</dl>'
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
