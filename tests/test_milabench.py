@@ -59,10 +59,10 @@ def folder(base, request):
 
 @pytest.fixture
 def milabench_run(spawn, folder, monkeypatch):
-    def milabench_run(config, flags, *more):
+    def milabench_run(config, flags):
         monkeypatch.setenv("PPO_ATARI_ARGS", shlex.join(flags))
         selection = ["--config", config, "--select", NAME, "--run-name", folder.name]
-        return spawn(MILABENCH, "run", *selection, *more)
+        return spawn(MILABENCH, "run", *selection)
 
     return milabench_run
 
@@ -152,7 +152,7 @@ def test_each_workload_runs(milabench_run, row, folder, name):
     assert row(folder, config)["fail"] == 0
 
 
-def test_two_nodes(milabench_run, run, row, folder, monkeypatch):
+def test_two_nodes(spawn, row, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         monkeypatch.setenv("MILABENCH_TORCHRUN_PORT", str(probe.getsockname()[1]))
     monkeypatch.setenv("PATH", f"{TESTS / 'stand_ins'}:{os.environ['PATH']}")
@@ -162,9 +162,9 @@ def test_two_nodes(milabench_run, run, row, folder, monkeypatch):
         # milabench takes the last local node for the one that it runs on.
         "    - {name: manager, ip: 127.0.0.1, main: true, user: me}\n"
     )
-    config = PACK / "configs" / "nodes.yaml"
-    milabench_run(config, QUICK, "--system", Path("system.yaml").absolute()).succeeds()
-    found = row(folder, config)
+    monkeypatch.setenv("MILABENCH_SYSTEM", str(Path("system.yaml").absolute()))
+    said = spawn("make", "nodes", f"ARGS={shlex.join(QUICK)}", cwd=ROOT).succeeds()
+    found = row(re.search(r"(?m)^Folder +(.*)", said)[1], PACK / "configs" / "nodes.yaml")
     assert (found["fail"], found["workload"]["world_size"]) == (0, 2)
 
 

@@ -110,7 +110,11 @@ class Milabench:
 
     def run(self, config: Path) -> int:
         name = time.strftime("%Y-%m-%d_%H-%M-%S") + f".{os.getpid()}"
-        self._phase("run", config, "--run-name", name)
+        system = os.environ.get("MILABENCH_SYSTEM")
+        if config.stem == "nodes" and not system:
+            raise InstallError("name the nodes in a system file: MILABENCH_SYSTEM=system.yaml")
+        nodes = ["--system", str(Path(system).expanduser().absolute())] if system else []
+        self._phase("run", config, "--run-name", name, *nodes)
         print(flush=True)
         report = [self.environment.python, "-m", "ppo_atari", "report", "--short", "--check"]
         return call(*report, self._base / "runs" / name, pythonpath=True)
