@@ -46,6 +46,7 @@ def test_the_default_workload_emits_what_milabench_needs(run):
     assert events_in(log_of(0), "stop") == events_in(log_of(0), "error") == []
     assert "milabench did not run this" in said
     assert re.search(r"Limit +\d+% of", said)
+    assert "over 1 game" in run("eval", RUN, "--episodes=1", "--max-episode-steps=5").out
     assert not list((RUN / NAME / "D0").glob("checkpoint*"))
 
 

@@ -69,7 +69,7 @@ def test_a_checkpoint_holds_the_whole_state_and_moves_between_engines(engine):
 def test_resuming_a_finished_run_changes_nothing(run):
     run("train", *words(SHORT, checkpoint_every=2, output_dir="out"))
     lines, result = lines_in("out"), result_in("out")
-    run("train", "--resume", "out")
+    assert "Nothing is left to train" in run("train", "--resume", "out").out
     assert lines_in("out") == lines
     assert result_in("out")["steps_per_second"] == result["steps_per_second"]
 

@@ -71,7 +71,7 @@ def test_a_signal_saves_the_last_finished_iteration(signalled, run):
     place = "ppo_atari.fast.lane_learner.LaneLearner.step"
     child = signalled(place, 7, signal.SIGTERM, checkpoint_every=100)
     assert child.wait() == 143
-    assert "interrupted after 48 steps, with 2 rates" in child.output
+    assert "interrupted after 48 steps, with 2 rates\nTo continue, give --resume" in child.output
     checkpoint = load_checkpoint(Path("out/checkpoint.pt"))
     assert (checkpoint.tally.iterations, checkpoint.engine["optimizer_steps"]) == (3, 6)
     resumes_whole(run)

@@ -56,6 +56,8 @@ def test_bad_values_are_refused_with_flag_value_and_mend(refused, no_env_is_buil
         ("train --num-envs 1e6", "GB free"),
         ("prepare --num-envs 1e6", "GB free"),
         ("bench --run-name a/b", "without a slash"),
+        ("train --device gpu", "such as cpu, cuda"),
+        ("bench --config fixd", "one of compiled, fixed"),
         ("bench --config nodes", "needs 2 nodes"),
         ("sweep --cpus 4000", "allowed here"),
         ("eval x --episodes 0", "--episodes 0"),

@@ -87,10 +87,19 @@ def row(spawn, run):
 @pytest.mark.parametrize("where", ["root", "pack", "copy"])
 def test_make_single(spawn, base, where, tmp_path):
     place = {"root": ROOT, "pack": PACK, "copy": base / "benchmarks" / NAME}[where]
-    flags = shlex.join([*QUICK, "--output-dir", str(tmp_path / "my out")])
+    flags = shlex.join([*QUICK, "--output-dir", str(tmp_path / "my out"), "--run-name", where])
     said = spawn("make", "single", f"ARGS={flags}", cwd=place).succeeds()
     assert "Run by milabench." in said
+    assert (base / "runs" / where / f"{NAME}.D0.data").exists()
     assert result_in(tmp_path / "my out" / "D0")["status"] == "ok"
+
+
+def test_the_manuals_entry_for_a_suite(milabench_run, row, base, folder):
+    suite = base / "config" / "suite.yaml"
+    suite.parent.mkdir()
+    suite.write_text(re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/install.md").read_text())[1])
+    milabench_run(suite, [*words(SMALL), "--no-probe"]).succeeds()
+    assert row(folder, suite)["rates"] == 20
 
 
 def test_a_second_install(spawn):

@@ -170,7 +170,8 @@ class Config(Options):
         return Plan(**dataclasses.asdict(self) | counts)
 
     def _check_device(self) -> None:
-        if self.device is not None and not re.fullmatch(r"[a-z]+(:(0|[1-9]\d?))?", self.device):
+        name = r"(?!gpu|rocm|auto)[a-z]+(:(0|[1-9]\d?))?"  # torch calls ROCm's devices cuda too.
+        if self.device is not None and not re.fullmatch(name, self.device):
             raise Refused(f"--device {self.device!r}: give a name such as cpu, cuda or cuda:1")
         if not self.cuda and self.device not in (None, "cpu"):
             raise Refused(f"--no-cuda contradicts --device {self.device}: drop one of them")

@@ -40,8 +40,10 @@ class EvalConfig(Options):
         Config(device=self.device)
         if self.video:
             extras.require("video", "--video")
-            if self.video.suffix != ".mp4" or self.video.exists():
-                raise Refused(f"--video {self.video}: give the name of a new .mp4 file")
+            if self.video.suffix != ".mp4":
+                raise Refused(f"--video {self.video}: give a name that ends in .mp4")
+            if self.video.exists():
+                raise Refused(f"--video {self.video} exists already: give another name")
             check_writable(self.video, "--video")
 
 

@@ -94,6 +94,9 @@ def _newest_file(path: Path) -> Path:
     if not path.is_dir():
         return path
     saved = [file for name in (MODEL_FILE, CHECKPOINT_FILE) if (file := path / name).exists()]
+    saved = saved or sorted([*path.glob(f"*/{MODEL_FILE}"), *path.glob(f"*/D*/{MODEL_FILE}")])
     if not saved:
         raise Refused(f"{path} holds neither {MODEL_FILE} nor {CHECKPOINT_FILE}: give such a file")
+    if len({file.parent for file in saved}) > 1:
+        raise Refused(f"{path} holds {len(saved)} models: give one, such as {saved[0]}")
     return max(saved, key=lambda file: file.stat().st_mtime)

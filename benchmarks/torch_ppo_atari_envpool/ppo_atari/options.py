@@ -29,7 +29,8 @@ class Range:
         return f"from {self.low:,} to {self.high:,}"
 
 
-Count = Annotated[int, Range(1, 10**15)]
+_ANY_COUNT = Range(1, 10**15)
+Count = Annotated[int, _ANY_COUNT]
 Fraction = Annotated[float, Range(0, 1)]
 Positive = Annotated[float, Range(0, 10**9, excludes_low=True)]
 NonNegative = Annotated[float, Range(0, 10**9)]
@@ -55,6 +56,8 @@ class Option:
     def refusal(self, shown: str) -> Refused:
         if self.choices:
             wanted = "one of " + ", ".join(self.choices)
+        elif self.range == _ANY_COUNT:
+            wanted = "a whole number from 1 to 1e15"
         elif self.range:
             wanted = f"a {'whole ' if self.kind is int else ''}number {self.range}"
         else:

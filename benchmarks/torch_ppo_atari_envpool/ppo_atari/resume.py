@@ -62,6 +62,7 @@ def _refuse_conflicts(given: Mapping[str, Any], checkpoint: Checkpoint) -> None:
         elif name == "env_id" and not same:
             same = games.resolve(value) == saved.env_id
         if not same:
-            conflicts.append(f"{flag(name)} {value} (the checkpoint has {getattr(saved, name)})")
+            had = "none" if getattr(saved, name) is None else getattr(saved, name)
+            conflicts.append(f"{flag(name)} {value} (the checkpoint has {had})")
     if conflicts:
         raise Refused(f"--resume conflicts with {', '.join(conflicts)}: drop what conflicts")

@@ -14,6 +14,7 @@ from pathlib import Path
 from installing import PACK, Environment, InstallError, check_platform
 
 NAME = "torch_ppo_atari_envpool"
+BENCH_FLAGS = ("--config", "--select", "--base", "--run-name", "--processes")
 ROOT = PACK.parents[1] if PACK.parent.name == "benchmarks" else PACK.parent
 
 
@@ -36,6 +37,18 @@ def typed_flags() -> list[str]:
         return shlex.split(os.environ.get("PPO_ATARI_ARGS", ""))
     except ValueError as error:
         raise InstallError(f"ARGS cannot be split into words: {error}") from None
+
+
+def split_flags(names: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
+    """The values of these flags in ARGS, and its other words."""
+    words, taken, others = iter(typed_flags()), {}, []
+    for word in words:
+        name, attached, value = word.partition("=")
+        if (name := name.replace("_", "-")) in names:
+            taken[name] = value if attached else next(words, "")
+        else:
+            others.append(word)
+    return taken, others
 
 
 def base_folder() -> Path:
@@ -70,24 +83,12 @@ class Alone:
             self.environment.mark(extra, True)
 
     def prepare(self, config: Path) -> None:
-        must("prepare", self.environment.python, PACK / "prepare.py", *typed_flags_of_main())
+        must("prepare", self.environment.python, PACK / "prepare.py", *split_flags(BENCH_FLAGS)[1])
         self.environment.mark("prepare", True)
 
     def run(self, config: Path) -> int:
         bench = [self.environment.python, "-m", "ppo_atari", "bench"]
         return call(*bench, "--config", config, "--base", base_folder(), *typed_flags())
-
-
-def typed_flags_of_main() -> list[str]:
-    """ARGS without the flags that only `bench` takes."""
-    words, kept = iter(typed_flags()), []
-    for word in words:
-        name, attached, _ = word.replace("_", "-").partition("=")
-        if name not in ("--config", "--select", "--base", "--run-name", "--processes"):
-            kept.append(word)
-        elif not attached:
-            next(words, None)
-    return kept
 
 
 class Milabench:
@@ -101,6 +102,12 @@ class Milabench:
             )
         self._executable, self._base = found, base_folder()
         self.environment = Environment(self._base / "venv" / NAME)
+        taken, others = split_flags(("--run-name",))
+        os.environ["PPO_ATARI_ARGS"] = shlex.join(others)
+        self._name = taken.get("--run-name", time.strftime(f"%Y-%m-%d_%H-%M-%S.{os.getpid()}"))
+        self._folder = self._base / "runs" / self._name
+        if self._folder.name != self._name or self._folder.exists():
+            raise InstallError(f"--run-name {self._name!r}: give a new name, without a slash")
 
     def install(self) -> None:
         self._checked("install", PACK / "dev.yaml")
@@ -109,18 +116,16 @@ class Milabench:
         self._checked("prepare", config)
 
     def run(self, config: Path) -> int:
-        name = time.strftime("%Y-%m-%d_%H-%M-%S") + f".{os.getpid()}"
         system = os.environ.get("MILABENCH_SYSTEM")
         if config.stem == "nodes" and not system:
             raise InstallError("name the nodes in a system file: MILABENCH_SYSTEM=system.yaml")
         nodes = ["--system", str(Path(system).expanduser().absolute())] if system else []
-        self._phase("run", config, "--run-name", name, *nodes)
+        self._phase("run", config, f"--run-name={self._name}", *nodes)
         print(flush=True)
         report = [self.environment.python, "-m", "ppo_atari", "report", "--short", "--check"]
-        return call(*report, self._base / "runs" / name, pythonpath=True)
+        return call(*report, self._folder, pythonpath=True)
 
     def _phase(self, phase: str, config: Path, *more: str) -> None:
-        typed_flags()
         selection = ["--config", str(config), "--select", PACK.name, "--base", str(self._base)]
         call(self._executable, phase, *selection, *more)
 
@@ -142,9 +147,15 @@ def main(target: str, *extras: str) -> int:
     if target == "install" or not route.environment.has("install"):
         print(f"Installing into {route.environment.folder}", flush=True)
         route.install()
-    if target == "prepare" or (target != "install" and not route.environment.has("prepare")):
+    if target == "install":
+        return 0
+    if {"--help", "-h"} & set(typed_flags()):
+        return call(route.environment.python, PACK / "main.py", "--help")
+    # A mistyped flag would otherwise stay among milabench's runs as a failure.
+    unproven = not route.environment.has("prepare") or (milabench and typed_flags())
+    if target == "prepare" or unproven:
         route.prepare(config)
-    return 0 if target in ("install", "prepare") else route.run(config)
+    return 0 if target == "prepare" else route.run(config)
 
 
 if __name__ == "__main__":

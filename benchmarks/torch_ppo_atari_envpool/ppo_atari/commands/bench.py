@@ -73,8 +73,12 @@ def run(words: Sequence[str]) -> None:
 def _config_file(asked: Path | None) -> Path:
     if asked is None:
         return paths.PACK / "dev.yaml"
-    packed = paths.PACK / "configs" / f"{asked}.yaml"
-    return packed if is_file_name(str(asked)) and not asked.exists() and packed.exists() else asked
+    packed = {path.stem: path for path in sorted(paths.PACK.glob("configs/*.yaml"))}
+    if asked.suffix or asked.exists():
+        return asked
+    if str(asked) not in packed:
+        raise Refused(f"--config {asked}: give a YAML file, or one of {', '.join(packed)}")
+    return packed[str(asked)]
 
 
 def _gpus(processes: int | None, config: Config) -> list[dict[str, Any]]:

@@ -1,8 +1,10 @@
 """What a run tells its user: its choices, its progress and how it ended."""
 
+import shlex
+
 from ..config import FRAMES_PER_STEP
 from ..progress import ProgressBar
-from ..results import Iteration, Result, describe_target
+from ..results import CHECKPOINT_FILE, Iteration, Result, describe_target
 from ..text import counted, figure, printable
 from .observer import Observer
 
@@ -29,6 +31,13 @@ class Console(Observer):
         if resources["cpus_shared"]:
             _say("There are more processes than CPUs, so they share them.")
         _say(f"Writing to {result.output_dir}")
+        if config["resume"]:
+            left = (
+                "Nothing is left to train"
+                if result.steps >= config["total_timesteps"]
+                else "Resuming"
+            )
+            _say(f"{left} after {result.steps:,} steps")
         self._bar = ProgressBar("iteration", config["num_iterations"])
 
     def iteration(self, iteration: Iteration) -> None:
@@ -42,6 +51,8 @@ class Console(Observer):
         if result.status != "ok":
             rates = counted(result.rates, "rate")
             _say(f"{result.status} after {result.steps:,} steps, with {rates}")
+            if result.output_dir and (result.output_dir / CHECKPOINT_FILE).exists():
+                _say(f"To continue, give --resume {shlex.quote(str(result.output_dir))}")
             return
         rate = result.steps_per_second or 0
         _say(

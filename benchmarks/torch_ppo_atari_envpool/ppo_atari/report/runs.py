@@ -8,6 +8,7 @@ from ..results import RESULT_FILE
 from .process import Process, entry_of, from_data_file, from_output_folder
 
 _OUR_NAMES = ("torch_ppo_atari_envpool", "torchatari")
+OUTPUT_FOLDER = "train"  # In place of a launcher, which an output folder doesn't name.
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,15 @@ def read_run(path: Path, select: str | None = None) -> Run:
         folder = path.parent if path.name == RESULT_FILE and path.is_file() else path
         if not folder.is_dir():
             raise Refused(f"{path} is not a folder: give a run folder, or a train output folder")
+        if (folder / "sweep.json").exists():
+            raise Refused(f"{folder} is a sweep: read its sweep.json, or give one point's folder")
         if logs := sorted(file for file in folder.iterdir() if file.suffix == ".data"):
             return _from_logs(folder, logs, select)
         if (folder / RESULT_FILE).exists():
-            return Run(folder, "train", "ppo-atari train", [from_output_folder(folder, "0")])
+            return Run(folder, "train", OUTPUT_FOLDER, [from_output_folder(folder, "0")])
         if results := sorted(folder.glob(f"D*/{RESULT_FILE}")):
             siblings = [from_output_folder(file.parent, file.parent.name) for file in results]
-            return Run(folder, "train", "ppo-atari train", siblings)
+            return Run(folder, "train", OUTPUT_FOLDER, siblings)
         raise _no_run(folder)
     except OSError as error:
         raise Refused(f"{path} cannot be read: {error.strerror}") from None

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..results import describe_target
 from ..text import counted, figure
+from .runs import OUTPUT_FOLDER
 
 Summary = dict[str, Any]
 
@@ -67,6 +68,8 @@ def background_facts(summary: Summary) -> list[tuple[str, str]]:
 def provenance(summary: Summary) -> str:
     if summary["launcher"] == "milabench":
         return "Run by milabench."
+    if summary["launcher"] == OUTPUT_FOLDER:
+        return "Read from the output of train. The formulas are milabench's."
     return f"milabench did not run this: {summary['launcher']} did. The formulas are milabench's."
 
 
