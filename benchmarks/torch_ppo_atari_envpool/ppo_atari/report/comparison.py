@@ -23,7 +23,8 @@ def compare(a: Run, b: Run, allow_different: bool) -> dict[str, Any]:
         verdict, reason = "can't tell", f"run {'A' if first['fail'] else 'B'} did not succeed"
     elif ratio is None or min(map(len, series)) < uncertainty.FEWEST_RATES:
         verdict = "too few rates"
-        reason = f"A has {len(series[0])} rates, B {len(series[1])}, and {uncertainty.FEWEST_RATES} are needed"
+        counts = f"A has {len(series[0])} rates, B {len(series[1])}"
+        reason = f"{counts}, and {uncertainty.FEWEST_RATES} are needed"
     else:
         margin = uncertainty.margin_of_ratio(*series)
         interval = [ratio / margin, ratio * margin]
