@@ -18,11 +18,16 @@ class Learner(ABC):
         self._plan, self._ranks, self._network = setup.plan, setup.ranks, network
         self._frames = frames.flatten(0, 1)
         self.adam = FlatAdam(network, setup.plan.max_grad_norm)
+        # Small tensors that outlived their minibatch would fragment the heap.
+        shape = (self._plan.num_minibatches, self._plan.minibatch_size)
+        self._outputs = network.weights.new_zeros((*shape, setup.source.spaces.actions + 1))
 
     def epoch(self, batch: ppo.Targets, order: Tensor) -> ppo.Losses:
         """One pass over the batch. Returns each loss for each minibatch."""
         samples, rows = self._minibatches(batch, order)
-        outputs = torch.stack([self.step(*both) for both in zip(samples, pack(rows), strict=True)])
+        outputs = self._outputs
+        for number, minibatch in enumerate(zip(samples, pack(rows), strict=True)):
+            outputs[number] = self.step(*minibatch)
         return ppo.losses(outputs[..., :-1], outputs[..., -1], rows, self._plan)
 
     @abstractmethod
