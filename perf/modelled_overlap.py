@@ -3,7 +3,6 @@
 The loop, the rollout and the learner's Python are the real ones, and take the host's real time.
 """
 
-import time
 from functools import partial
 from statistics import median
 from unittest.mock import patch
@@ -33,7 +32,7 @@ class OverlapModel:
         games, seeds = ModelledGames(Workers(cpus)), Seeds(config.seed, config.num_envs)
         self.engine = FastEngine(spec_for(config, games, free_device.DEVICE, cpus))
         self.close = self.engine.close
-        self._schedule = Overlapped(self.engine, seeds, time.perf_counter)
+        self._schedule = Overlapped(self.engine, seeds)
         self._noise = seeds.action_noise(1, config.num_steps, games.spaces.actions)
         self._queue, self._update_seconds = Queue(), 0.0
         self._launches = _LAUNCHES_WITH_GRAPHS if config.cudagraphs else 0

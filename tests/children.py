@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+import stand_in_clock
 from support import PATIENCE
 
 # Importing these takes longer than most tests do. A forked child has them already.
@@ -33,6 +34,7 @@ def forked(call, log, variables=()):
 
 
 def _call_as_a_program(call, log, folder, environment):
+    stand_in_clock.install()
     os.setsid()
     os.chdir(folder)
     os.environ.clear()

@@ -10,12 +10,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import stand_in_clock
 from children import executed, forked
 from ppo_atari import cli
 from ppo_atari.util.paths import PACK
 from remote import Remote
 from scenarios import SIMULATED
-from support import TESTS, Trainee, ppo_atari_after
+from support import STAND_INS, TESTS, Trainee, ppo_atari_after
 
 settings.register_profile(
     "seeded",
@@ -52,11 +53,17 @@ def clean_surroundings(tmp_path, monkeypatch):
         if name.startswith(("SLURM_", "MILABENCH_", "PPO_ATARI_", "MAKE")) and "TORCH" not in name:
             monkeypatch.delenv(name)
     monkeypatch.setenv("MILABENCH_GPU_ARCH", "cpu")  # On a GPU milabench kills other processes.
-    monkeypatch.setenv("PYTHONPATH", f"{PACK}:{TESTS}")
+    monkeypatch.setenv("PYTHONPATH", f"{STAND_INS}:{PACK}:{TESTS}")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Tests run side by side.
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def clock():
+    yield stand_in_clock.install()
+    stand_in_clock.remove()
 
 
 class Outcome(NamedTuple):

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 
+import stand_in_clock
 from children import FORK, rank_variables
 from simulated_accelerator import backend, streams
 from support import PATIENCE
@@ -32,6 +33,7 @@ class Remote:
 
 
 def _call(folder, environment, function, args, kwargs):
+    stand_in_clock.install()
     torch.set_num_threads(1)
     streams.thread.unfinished.clear()  # A planted fault leaves copies that nobody waited for.
     with chdir(folder), patch.dict(os.environ, environment, clear=True):

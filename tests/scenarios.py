@@ -98,21 +98,23 @@ def traffic_of_an_iteration(flags):
     return counts[-2:]
 
 
-def train_as_a_rank(flags, late_by=0.0):
-    """Returns the run, and the count of the host's votes in each iteration."""
+def train_as_a_rank(flags, waits=0.0):
+    """Returns the run, and the count of the host's votes in each iteration.
+
+    The first vote after each rollout lasts `waits` seconds, as it does if another rank is late.
+    """
     collect, all_reduce, votes = FastEngine.collect, dist.all_reduce, [0]
 
-    def late(engine, noise):
+    def noted(engine, noise):
         votes.append(0)
-        collected = collect(engine, noise)
-        time.sleep(late_by)
-        return collected
+        return collect(engine, noise)
 
     def counted(tensor, op=dist.ReduceOp.SUM, **options):
+        time.perf_counter.skip(0 if votes[-1] else waits)
         votes[-1] += op == dist.ReduceOp.MAX
         return all_reduce(tensor, op, **options)
 
-    with patch.object(FastEngine, "collect", late), patch.object(dist, "all_reduce", counted):
+    with patch.object(FastEngine, "collect", noted), patch.object(dist, "all_reduce", counted):
         trained = train(flags)
     return trained, votes[1:]
 

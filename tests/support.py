@@ -1,6 +1,9 @@
 """What several test files need: small flags, files, engines and real processes."""
 
+import itertools
 import json
+import os
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -21,6 +24,7 @@ from ppo_atari.util.paths import PACK
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+STAND_INS = TESTS / "stand_ins"
 FORMAT_1 = TESTS / "fixtures" / "format-1"
 
 SMALL = {"num_envs": 2, "num_steps": 8, "num_minibatches": 2, "update_epochs": 1, "device": "cpu"}
@@ -31,7 +35,7 @@ PPO_ATARI = [sys.executable, "-m", "ppo_atari"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TWO_RANKS = [*TORCHRUN, *ONE_NODE, "--nproc-per-node=2"]
 MAIN = PACK / "main.py"
-PATIENCE = 180
+PATIENCE = 180  # It only ends a test that hangs.
 
 
 def words(values, **changes):
@@ -72,6 +76,25 @@ def ppo_atari_after(first, words):
     if first:
         first()
     cli.main(words)
+
+
+def at_a_call(place, nth, act):
+    """The nth call of that function becomes `act(real, *arguments)`. For a process of its own."""
+    owner, name = place.rsplit(".", 1)
+    owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
+    real = getattr(owner, name)
+
+    def counted(*arguments, **options):
+        if next(calls) == nth:
+            return act(real, *arguments, **options)
+        return real(*arguments, **options)
+
+    setattr(owner, name, counted)
+
+
+def after_a_signal(number, real, *arguments, **options):
+    os.kill(os.getpid(), number)
+    return real(*arguments, **options)
 
 
 class Trainee:

@@ -13,6 +13,7 @@ from perf.suites import OURS
 from perf.timing import Work, time_trainer
 from perf.trainers import TICK, read_config
 from ppo_atari import Config, RunFailed
+from ppo_atari.util.paths import PACK
 from support import ROOT, strict
 
 TINY = Work(envs=1, minibatches=1, measured=2, steps=4)
@@ -85,14 +86,15 @@ def test_modelled_pools_queue_for_the_workers_and_wait_for_their_slowest_env():
     assert workers.busy_seconds == 11
 
 
-def test_the_model_ends_with_its_shares_as_json(spawn):
+def test_the_model_ends_with_its_shares_as_json(spawn, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(PACK))  # The model sleeps, and so needs the real clock.
     tiny = ["--num-envs=4", "--num-steps=4", "--workers=2", "--rounds=1"]
     said = spawn(sys.executable, "-m", "perf.model", *tiny, cwd=ROOT).succeeds()
     shares = strict(said.splitlines()[-1])
     assert 0 < shares["modelled_share"] <= 1
     printed = [int(share) / 100 for share in re.findall(r"(\d+)% +\d+% to", said)]
     assert printed == pytest.approx(list(shares.values())[:3], abs=0.006)
-    assert shares["overlap_ratio"] > 0.5  # It cannot be shorter than its update, but for noise.
+    assert shares["overlap_ratio"] >= 1  # An iteration waits for its update.
 
 
 def test_the_modelled_queue_blocks_the_host_only_when_it_is_full(monkeypatch):

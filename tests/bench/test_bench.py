@@ -6,10 +6,12 @@ import shlex
 import signal
 import sys
 from contextlib import ExitStack
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import ppo_atari
@@ -30,7 +32,7 @@ from support import (
     ROOT,
     SHORT,
     SMALL,
-    TESTS,
+    at_a_call,
     events_in,
     has_iterations,
     lines_in,
@@ -68,7 +70,8 @@ def test_make_single_without_milabench_emits_what_milabench_needs(run, spawn):
     assert {"loss", "progress", "gpudata", "cpudata"} <= keys
     assert events_in(log_of(0), "stop") == events_in(log_of(0), "error") == []
     assert "milabench did not run this" in said
-    assert re.search(r"the run needs at least 0:00:\d\d", said)
+    least = 33 * 16 / result_in(RUN / NAME / "D0")["limit"]["steps_per_second"]
+    assert f"the run needs at least {timedelta(seconds=round(least))}" in said
     assert re.search(r"Limit +\d+% of", said)
     assert re.search(r"Self-check +passed before and after", said)
     assert "over 1 game" in run("eval", RUN, "--episodes=1", "--max-episode-steps=5").out
@@ -154,25 +157,33 @@ def test_each_workload_probes_checks_itself_and_writes_no_checkpoint(path):
     assert path.stem == "dev" or path.stem in (PACK / "Makefile").read_text().split()
 
 
+def start_stopped(start, multiplexer, argv, **options):
+    return start(multiplexer, ["sh", "-c", 'kill -STOP $$; exec "$@"', "sh", *argv], **options)
+
+
+def hold_the_first_sibling(cpus):
+    os.sched_setaffinity(0, cpus)
+    at_a_call("voir.proc.Multiplexer.start", 1, start_stopped)
+
+
 @pytest.mark.two_cpus
 def test_siblings_are_pinned_seeded_and_measured_together(fork):
     two = sorted(os.sched_getaffinity(0))[:2]
-    flags = words(SHORT, num_iterations=40, processes=2)
-    child = fork(*BENCH, *flags, first=partial(os.sched_setaffinity, 0, two))
-    child.until(lambda: len(child.trainers()) == 2)
-    held, free = child.trainers()
-    held.suspend()
-    child.until(lambda: any(has_iterations(RUN / NAME / f"D{device}", 1) for device in "01"))
-    assert {frozenset(os.sched_getaffinity(t.id)) for t in free.threads()} == {frozenset(two[1:])}
-    assert not has_iterations(RUN / NAME / "D1", 2)
+    flags = words(SHORT, num_iterations=6, processes=2)
+    child = fork(*BENCH, *flags, first=partial(hold_the_first_sibling, two))
+    child.until(lambda: any('"stage": 1' in x.read_text() for x in RUN.glob(".meeting*/1.json")))
+    child.until(lambda: psutil.STATUS_STOPPED in [one.status() for one in child.family()])
+    (warm,) = child.trainers()
+    (late,) = set(child.family()) - {warm}
+    assert {frozenset(os.sched_getaffinity(t.id)) for t in warm.threads()} == {frozenset(two[1:])}
 
-    held.resume()
-    child.until(lambda: has_iterations(RUN / NAME / "D0", 2))
-    held.suspend()
-    child.until(lambda: has_iterations(RUN / NAME / "D1", 40))
-    worked = free.cpu_times().user
-    child.until(lambda: free.cpu_times().user > worked + 0.5)  # It keeps its load up.
-    held.resume()
+    warm.suspend()
+    late.resume()
+    child.until((RUN / NAME / "D0/model.pt").exists)
+    assert len(lines_in(RUN / NAME / "D1")) == 1  # It was waiting when it was suspended.
+    worked = late.cpu_times().user
+    child.until(lambda: late.cpu_times().user > worked + 0.5)  # It keeps its load up.
+    warm.resume()
 
     child.succeeds()
     assert [result_in(RUN / NAME / f"D{n}")["resources"]["cpus"] for n in "01"] == [
@@ -180,7 +191,7 @@ def test_siblings_are_pinned_seeded_and_measured_together(fork):
         two[1:],
     ]
     first, second = (lines_in(RUN / NAME / f"D{device}") for device in "01")
-    assert len(first) == len(second) == 40
+    assert len(first) == len(second) == 6
     assert first[0]["value_loss"] != second[0]["value_loss"]
 
 
@@ -188,7 +199,7 @@ def test_a_sibling_that_dies_ends_the_other(fork):
     child = fork(*BENCH, *words(ENDLESS, processes=2))
     child.until(lambda: has_iterations(RUN / NAME / "D0", 3))
     child.trainers()[1].kill()
-    assert child.wait(30) == 1
+    assert child.wait() == 1
     assert "device 1 has ended early" in result_in(RUN / NAME / "D0")["error"]
     assert "2 of 2 processes failed" in child.output
 
@@ -221,7 +232,6 @@ def test_the_wait_for_siblings_counts_from_the_last_arrival(monkeypatch):
 
 
 def test_an_empty_list_of_visible_gpus_means_none(spawn, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", f"{PACK}:{TESTS / 'stand_ins'}")
     monkeypatch.delenv("MILABENCH_GPU_ARCH")
     script = "from ppo_atari.host.gpus import list_gpus; print(len(list_gpus()[1]))"
     for visible, count in (("", "0"), ("1", "1")):
@@ -230,7 +240,6 @@ def test_an_empty_list_of_visible_gpus_means_none(spawn, monkeypatch):
 
 
 def test_gpus_that_are_not_numbered_from_zero(run, spawn, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", f"{PACK}:{TESTS / 'stand_ins'}")
     monkeypatch.setenv("STAND_IN_GPUS", "1,2")
     monkeypatch.delenv("MILABENCH_GPU_ARCH")
     spawn(*PPO_ATARI, *BENCH, *words(SHORT)).succeeds()
@@ -248,7 +257,7 @@ def test_a_signal_to_bench_ends_everything(run, fork, number):
     if number == signal.SIGKILL:
         child.wait_for_family()
     else:
-        assert child.wait(30) == 128 + number
+        assert child.wait() == 128 + number
     assert result_in(RUN / NAME / "D0")["status"] == "interrupted"
     assert load_checkpoint(RUN / NAME / "D0/checkpoint.pt").counters.iterations >= 3
     assert family

@@ -1,4 +1,5 @@
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from folders import output_folder, steady, write_lines
 from ppo_atari.config import Config, command_line
 from ppo_atari.results.sweep import Point, Sweep
-from support import SHORT, lines_in, result_in, strict, words
+from support import SHORT, at_a_call, has_iterations, lines_in, result_in, strict, words
 
 
 def test_the_smallest_budget_within_5_percent_of_the_best():
@@ -15,16 +16,18 @@ def test_the_smallest_budget_within_5_percent_of_the_best():
     assert Sweep([], [*points, Point(16, 1, "failed")]).smallest_budget.cpus == 4
 
 
+def for_ever(train, flags, *arguments):
+    return train([*flags, "--num-iterations=1e9"], *arguments)
+
+
 @pytest.mark.two_cpus
 def test_an_interrupted_sweep_continues_and_a_failed_point_is_marked(fork, run, refused):
     # One env has too few samples for the minibatches.
     command = ["sweep", *words(SHORT, num_envs="1,2", num_minibatches=9), "--cpus", "1", "2"]
-    child = fork(*command)
-    child.until(lambda: "measuring 2 envs on 2 CPUs" in child.output)
-    child.signal(signal.SIGSTOP)
+    child = fork(*command, first=partial(at_a_call, "ppo_atari.bench.sweep._train", 4, for_ever))
+    child.until(lambda: has_iterations(next(Path("runs").glob("*/envs2-cpus2"), "none"), 1))
     assert "in use by a running process" in refused(*command)
     child.signal(signal.SIGINT)
-    child.signal(signal.SIGCONT)
     assert child.wait() == 130
     assert not child.survivors()
     (folder,) = Path("runs").iterdir()

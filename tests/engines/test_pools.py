@@ -43,7 +43,7 @@ def play_with_one_pool_held(flags, held):
         received, others_done = [], threading.Event()
 
         def receive(number, real):
-            assert number != held or others_done.wait(PATIENCE / 6), "the held pool stalled them"
+            assert number != held or others_done.wait(PATIENCE), "the held pool stalled them"
             received.append(number)
             if len(received) >= steps * (len(pools) - 1):
                 others_done.set()

@@ -56,7 +56,7 @@ def test_a_run_records_its_energy_and_health(simulator, run, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "4711")
     flags = TOY | SIMULATED | {"self_check": False, "output_dir": "out", "num_iterations": 4}
     result = simulator(train_with_sensors, flags | {"warmup_iterations": 2}, reasons=0x44)
-    assert result.energy["mean_watts"] == pytest.approx(stand_in_nvml.WATTS, rel=0.2)
+    assert result.energy["mean_watts"] == pytest.approx(stand_in_nvml.WATTS, rel=0.02)
     joules = result.energy["mean_watts"] / result.steps_per_second
     assert result.energy["joules_per_step"] == pytest.approx(joules)
     assert (result.gpus[0]["corrected_ecc_errors"], result.slurm_job) == (0, "4711")

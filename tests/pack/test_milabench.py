@@ -18,7 +18,7 @@ from support import (
     ROOT,
     SHORT,
     SMALL,
-    TESTS,
+    STAND_INS,
     events_in,
     has_iterations,
     result_in,
@@ -47,7 +47,7 @@ def base(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def surroundings(clean_surroundings, base, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.setenv("PYTHONPATH", str(STAND_INS))
     monkeypatch.setenv("MILABENCH", MILABENCH)
     monkeypatch.setenv("MILABENCH_BASE", str(base))
     monkeypatch.setenv("COLUMNS", "200")
@@ -162,14 +162,13 @@ def test_a_signal_is_a_failure(milabench_run, row, folder, whom, number):
     child = milabench_run(ROOT / "dev.yaml", [*words(ENDLESS), "--no-probe"])
     child.until(lambda: has_iterations(folder / NAME / "D0", 8))
     (child.trainers()[0] if whom == "trainer" else child.popen).send_signal(number)
-    child.wait(60)
+    child.wait()
     assert not child.survivors()
     assert row(folder)["fail"] == 1
 
 
 @pytest.mark.two_cpus
 def test_two_gpus_get_a_slice_each(milabench_run, row, folder, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(TESTS / "stand_ins"))
     monkeypatch.setenv("STAND_IN_GPUS", "1,2")
     monkeypatch.setenv("MILABENCH_GPU_ARCH", "standin")
     # The stand-ins have an eighth of their memory in use, which the usual validation would note.
@@ -192,7 +191,7 @@ def test_each_workload_runs(milabench_run, row, folder, name):
 def test_two_nodes(spawn, row, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    monkeypatch.setenv("PATH", f"{TESTS / 'stand_ins'}:{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", f"{STAND_INS}:{os.environ['PATH']}")
     Path("system.yaml").write_text(
         "system:\n  arch: cpu\n"
         f"  options: {{torchrun: {{port: {port}}}, cpu: {{total_count: 3, reserved_cores: 2}}}}\n"

@@ -15,10 +15,10 @@ from support import flat, lines_in, result_in
 RANK = GAME | {"device": "cudasim"}
 
 
-def two_ranks(simulators, flags, **second):
-    """`second` goes to the second rank's scenario."""
+def two_ranks(simulators, flags, **first):
+    """`first` goes to the first rank's scenario."""
     call = partial(scenarios.train_as_a_rank, flags)
-    return as_ranks(simulators, call, partial(call, **second))
+    return as_ranks(simulators, partial(call, **first), call)
 
 
 def test_they_make_the_update_that_two_ranks_on_cpus_make(simulators):
@@ -38,12 +38,11 @@ def test_they_make_the_update_that_two_ranks_on_cpus_make(simulators):
 def test_the_wait_for_a_late_rank_is_communication_and_votes_are_few(simulators, run, on):
     flags = RANK | {"device": on, "cudagraphs": on != "cpu", "num_envs": 1}
     flags |= {"num_minibatches": 6, "output_dir": "out", "warmup_iterations": 1}
-    (first, votes), _ = two_ranks(simulators, flags, late_by=1.5)
-    # Of 10 sums and a gather. The count follows the pace, which a busy machine slows.
-    assert votes[-1] <= 5
+    (first, votes), _ = two_ranks(simulators, flags, waits=1.5)
+    assert votes[-1] == 5  # One for all 10 sums, one for the gather, and three as the run ends.
     last = first.iterations[-1]
-    assert last.phases["communication"] > 1.2
-    assert (last.device_seconds or 0) < last.seconds - 1.2
+    assert last.phases["communication"] > 1.5
+    assert (last.device_seconds or 0) < last.seconds - 1.5
     assert "The bottleneck is communication" in run("report", "out").out
 
 

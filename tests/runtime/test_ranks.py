@@ -1,12 +1,14 @@
 import os
 import re
 import signal
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import ranked
 import scenarios
@@ -21,6 +23,8 @@ from support import (
     MAIN,
     SHORT,
     TWO_RANKS,
+    after_a_signal,
+    at_a_call,
     flat,
     has_iterations,
     lines_in,
@@ -70,7 +74,7 @@ def test_rank_0_emits_the_totals_and_target_kl_is_agreed(run):
 
 def test_ranks_stop_together_when_one_runs_out_of_time(simulators):
     flags = ENDLESS | {"output_dir": "out", "warmup_iterations": 0}
-    second = flags | {"max_seconds": 0.3, "output_dir": "second"}
+    second = flags | {"max_seconds": 0.02, "output_dir": "second"}
     both = as_ranks(simulators, *(partial(scenarios.train, own) for own in (flags, second)))
     assert both[0].result.steps == both[1].result.steps > 0
     assert result_in("out")["status"] == "ok"
@@ -78,28 +82,41 @@ def test_ranks_stop_together_when_one_runs_out_of_time(simulators):
 
 
 def test_a_signal_to_one_rank_stops_both_and_the_run_resumes(spawn, refused, simulators):
-    flags = words(SHORT, num_iterations=12, checkpoint_every=100, output_dir="out")
+    flags = words(ENDLESS, checkpoint_every=10**6, output_dir="out")
     # torchrun loads torch, and so would hand on a mask of one CPU.
     child = spawn(*TWO_RANKS, MAIN, *flags, env=os.environ | {"OMP_PROC_BIND": "close"})
     child.until(lambda: has_iterations("out", 2))
     child.trainers()[1].send_signal(signal.SIGTERM)
-    assert child.wait(60) != 0
+    assert child.wait() != 0
     assert not child.survivors()
     assert result_in("out")["status"] == "interrupted"
     assert result_in("out")["resources"]["cpus_shared"] == (len(os.sched_getaffinity(0)) < 2)
 
     assert "trained by 2 rank(s)" in refused("train", "--resume", "out")
-    as_ranks(simulators, *[partial(scenarios.command, "train", resume="out")] * 2)
-    assert [line["iteration"] for line in lines_in("out")] == list(range(1, 13))
+    done = len(lines_in("out"))
+    resume = partial(scenarios.command, "train", resume="out", max_seconds=1e-6)
+    as_ranks(simulators, resume, resume)
+    assert [line["iteration"] for line in lines_in("out")] == list(range(1, done + 2))
+
+
+def with_the_timeout_nearly_over(collect, *arguments):
+    """gloo keeps its own clock."""
+    gloo = dist.group.WORLD._get_backend(torch.device("cpu"))
+    assert gloo.options._timeout == timedelta(hours=1)
+    dist.distributed_c10d._set_pg_timeout(timedelta(milliseconds=1))
+    return collect(*arguments)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda n: n.name)
 def test_a_rank_that_dies_or_hangs_ends_the_other(fork, number):
-    flags = words(ENDLESS, output_dir="out", peer_timeout=5, checkpoint_every=1000)
-    first, second = (fork("train", *flags, variables=own) for own in rank_variables(2))
-    first.until(lambda: has_iterations("out", 2))
-    second.signal(number)
-    assert first.wait(90) != 0
+    flags = words(ENDLESS, output_dir="out", peer_timeout=3600, checkpoint_every=1000)
+    at_the_third_rollout = partial(at_a_call, "ppo_atari.engines.base.Engine.collect", 3)
+    hurry = partial(at_the_third_rollout, with_the_timeout_nearly_over)
+    fail = partial(at_the_third_rollout, partial(after_a_signal, number))
+    ours, theirs = rank_variables(2)
+    first = fork("train", *flags, variables=ours, first=hurry if number == signal.SIGSTOP else None)
+    fork("train", *flags, variables=theirs, first=fail)
+    assert first.wait() != 0
     assert "another rank has died or stopped answering" in result_in("out")["error"]
     assert load_checkpoint(Path("out/checkpoint.pt")).counters.iterations == len(lines_in("out"))
 

@@ -39,7 +39,7 @@ def ip(host, words):
 def test_hosts_whose_own_names_are_loopback_train_together_with_nothing_set(fork):
     if not can_make_hosts():
         pytest.skip("network namespaces cannot be made here")
-    flags, hosts = words(SHORT, output_dir="out", peer_timeout=30, cpus=1), []
+    flags, hosts = words(SHORT, output_dir="out", cpus=1), []
     # Both are given the first host's name, which that host itself takes for loopback.
     for rank, master in enumerate([OWN_NAME, "192.0.2.1"]):
         variables = {

@@ -1,8 +1,5 @@
-"""Real processes and real signals. The limits on time here only catch a hang."""
+"""Real processes and real signals."""
 
-import itertools
-import os
-import pkgutil
 import resource
 import signal
 from functools import partial
@@ -14,32 +11,29 @@ import torch
 from ppo_atari.engines.fast.engine import FastEngine
 from ppo_atari.host.memory import FLAGS_TO_LOWER
 from ppo_atari.training.checkpoint import load_checkpoint
-from support import ENDLESS, SHORT, has_iterations, lines_in, result_in, strict, words
+from support import (
+    ENDLESS,
+    SHORT,
+    after_a_signal,
+    at_a_call,
+    has_iterations,
+    lines_in,
+    result_in,
+    strict,
+    words,
+)
 
 HOURS_OF_UPDATE = {"update_epochs": 1000, "num_steps": 256, "num_minibatches": 512}
 LONG_ROLLOUT = {"num_steps": 20_000, "num_envs": 1}
 REFERENCE = {"engine": "reference"}
 
 
-def signal_at_a_call(place, nth, number):
-    """This process gets the signal at the nth call of that function, which then goes on."""
-    owner, name = place.rsplit(".", 1)
-    owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
-    real = getattr(owner, name)
-
-    def signalled(*arguments, **options):
-        if next(calls) == nth:
-            os.kill(os.getpid(), number)
-        return real(*arguments, **options)
-
-    setattr(owner, name, signalled)
-
-
 @pytest.fixture
 def signalled(fork):
     def signalled(place, nth, number, **flags):
         flags = SHORT | {"num_iterations": 6, "checkpoint_every": 1, "output_dir": "out"} | flags
-        return fork("train", *words(flags), first=partial(signal_at_a_call, place, nth, number))
+        signal_there = partial(at_a_call, place, nth, partial(after_a_signal, number))
+        return fork("train", *words(flags), first=signal_there)
 
     return signalled
 
@@ -62,7 +56,7 @@ def resumes_whole(run):
 )
 def test_a_signal_ends_the_run_without_finishing_the_phase(signalled, place, nth, number, flags):
     child = signalled(place, nth, number, **flags)
-    assert child.wait(60) == 128 + number
+    assert child.wait() == 128 + number
     assert "Traceback" not in child.output
     assert (result_in("out")["status"], lines_in("out")) == ("interrupted", [])
 

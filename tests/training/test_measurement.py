@@ -2,10 +2,12 @@ import json
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 import ppo_atari
+import stand_in_clock
 from ppo_atari import Config, RunFailed
 from ppo_atari.host import cgroups
 from ppo_atari.host.cpus import find_budget
@@ -20,18 +22,19 @@ from toys import LEARNS_CUES, cues
 without_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="torch sees a GPU")
 
 
-def slowed_loop(made, counters, now):
+def slowed_loop(made, counters):
     """A rollout and an update take one second each, on a clock that nothing else moves."""
+    clock = stand_in_clock.install(tick=0)
 
     def slowed(work):
         def call(*arguments):
-            now[0] += 1
+            clock.skip(1)
             return work(*arguments)
 
         return call
 
     made.engine.collect, made.engine.update = map(slowed, (made.engine.collect, made.engine.update))
-    return Loop(made.engine, made.seeds, counters, clock=lambda: now[0])
+    return Loop(made.engine, made.seeds, counters), clock
 
 
 @pytest.mark.parametrize("done_before", [0, 50], ids=["fresh", "resumed"])
@@ -39,27 +42,43 @@ def test_1024_steps_in_two_seconds_are_512_a_second(trainee, done_before):
     made = trainee(cues(8), num_steps=128, num_iterations=done_before + 3, warmup_iterations=1)
     steps, seconds = 1024 * done_before, 2.0 * done_before
     counters = RunCounters(done_before, steps, seconds, done_before, steps, seconds)
-    loop = slowed_loop(made, counters, now := [1e6])
+    loop, clock = slowed_loop(made, counters)
+    clock.skip(1e6)
     assert [iteration.warmup for iteration in loop.warm_up()] == [True]
-    now[0] += 30  # Waiting for siblings.
+    clock.skip(30)  # Waiting for siblings.
     assert [iteration.steps_per_second for iteration in loop.measure()] == [512, 512]
     assert (counters.steps_per_second, counters.steps) == (512, steps + 3072)
 
 
 def test_recording_is_inside_the_clock(trainee):
     made = trainee(cues(2), num_iterations=3, warmup_iterations=0)
-    seconds = []
-    for iteration in slowed_loop(made, RunCounters(), now := [0.0]).measure():
+    (loop, clock), seconds = slowed_loop(made, RunCounters()), []
+    for iteration in loop.measure():
         seconds.append(iteration.seconds)
-        now[0] += 0.5
+        clock.skip(0.5)
     assert seconds == [2, 2.5, 2.5]
 
 
 def test_the_rates_agree_with_an_outside_stopwatch():
-    seen = []
-    config = Config(**SHORT | {"num_iterations": 12, "num_steps": 32})
-    result = ppo_atari.train(config, on_iteration=lambda _: seen.append(time.time()))
-    assert result.steps_per_second == pytest.approx(11 * 64 / (seen[-1] - seen[0]), rel=0.05)
+    """An iteration ends after its envs' last step, and before its callback."""
+    stand_in_clock.remove()
+    envs, stepped, marks, seconds = cues(2), [], [], []
+    step = envs.step
+
+    def timed_step(actions):
+        stepped.append(time.monotonic())
+        return step(actions)
+
+    def note(iteration):
+        marks.append((stepped[-1], time.monotonic()))
+        seconds.append(iteration.seconds)
+
+    envs.step = timed_step
+    config = Config(**SHORT | {"num_iterations": 42})
+    result = ppo_atari.train(config, envs=envs, on_iteration=note)
+    (earliest_start, latest_start), (earliest_end, latest_end) = marks[1], marks[-1]
+    assert earliest_end - latest_start < sum(seconds[2:]) < latest_end - earliest_start
+    assert result.steps_per_second == pytest.approx(41 * 16 / sum(seconds[1:]))
 
 
 def test_the_files_have_their_keys(run):
@@ -110,12 +129,13 @@ def test_a_missing_gpu_is_an_error_and_never_a_cpu_figure(run, refused, monkeypa
     assert "on cpu" in run(command, *words(SHORT, device="cpu")).out
 
 
-def test_busy_neighbours_are_noticed(spawn):
+def test_busy_neighbours_are_noticed(spawn, clock):
     budget = find_budget()
-    for _ in budget.cpus:
-        spawn("sh", "-c", "while :; do :; done")
     meter = LoadMeter(budget)
-    time.sleep(1.2)
+    neighbour = spawn("sh", "-c", "while :; do :; done")
+    used = psutil.Process(neighbour.popen.pid).cpu_times
+    neighbour.until(lambda: used().user > 0.2 * len(budget.cpus))
+    clock.skip(1)
     assert meter.read().contended
 
 

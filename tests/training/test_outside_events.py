@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import ppo_atari
+import stand_in_clock
 from children import rank_variables
 from ppo_atari.config import Config
 from ppo_atari.errors import RunFailed
@@ -53,21 +54,24 @@ def test_a_signal_that_was_ignored_at_the_start_stays_ignored(fork):
 
 
 def test_a_rank_that_waits_alone_says_so_and_heeds_a_signal(fork):
-    child = fork("train", *words(SHORT), variables=rank_variables(2)[0])
+    child = fork(
+        "train", *words(SHORT), variables=rank_variables(2)[0], first=stand_in_clock.remove
+    )
     child.until(lambda: "Waiting for all 2 ranks to meet at 127.0.0.1" in child.output)
     child.signal(signal.SIGTERM)
-    assert child.wait(30) == 143
+    assert child.wait() == 143
 
 
 def test_a_signal_saves_and_ends_a_rank_whose_peer_has_stopped(fork):
     first, second = (
-        fork("train", *words(SAVED_ONLY_AT_THE_END), variables=own) for own in rank_variables(2)
+        fork("train", *words(SAVED_ONLY_AT_THE_END), variables=own, first=stand_in_clock.remove)
+        for own in rank_variables(2)
     )
     first.until(lambda: has_iterations("out", 2))
     second.signal(signal.SIGSTOP)
     first.until(lambda: "Waiting for another rank" in first.output)
     first.signal(signal.SIGTERM)
-    assert first.wait(30) == 143
+    assert first.wait() == 143
     assert result_in("out")["status"] == "interrupted"
     assert saved_iterations() == len(lines_in("out"))
 

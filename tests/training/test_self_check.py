@@ -1,9 +1,7 @@
 import json
 import re
-import time
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +14,6 @@ from ppo_atari import Config, RunFailed
 from ppo_atari.runtime import device
 from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.torch_state import torch_settings
-from ppo_atari.training.loop import Loop
 from ppo_atari.training.self_check.checker import SelfCheck
 from scenarios import CAPTURED, GAME, SIMULATED, TOY
 from support import SHORT, Trainee, flat, result_in, strict, words
@@ -179,20 +176,16 @@ def test_the_report_names_the_tensor_that_is_worst_for_its_tolerance(run):
     assert "at worst, 'logits' is off by 0.06, of 0.05 allowed" in run("report", folder).out
 
 
-def test_it_is_outside_the_clock_and_in_the_result(run, monkeypatch):
-    now, measure = time.perf_counter, SelfCheck._measure
-    skipped = []
+def test_it_is_outside_the_clock_and_in_the_result(run, monkeypatch, clock):
+    measure = SelfCheck._measure
 
     def an_hour_long(check):
-        skipped.append(3600)
+        clock.skip(3600)
         return measure(check)
 
     monkeypatch.setattr(SelfCheck, "_measure", an_hour_long)
-    monkeypatch.setattr(
-        "ppo_atari.training.run.Loop", partial(Loop, clock=lambda: now() + sum(skipped))
-    )
     run("train", *words(SHORT, warmup_iterations=0, output_dir="out"), "--self-check")
     result = result_in("out")
-    assert (len(skipped), result["config"]["self_check"]) == (2, True)
+    assert (clock() // 3600, result["config"]["self_check"]) == (2, True)
     assert result["seconds"] < 3600
     assert 0 < result["self_check"]["errors"]["logits"] < 1e-4

@@ -19,12 +19,12 @@ class LoadMeter:
 
     def __init__(self, budget: CpuBudget) -> None:
         self._budget = budget
-        self._started = time.monotonic()
+        self._started = time.perf_counter()
         self._others = self._seconds_of_others()
         self._throttling = cgroups.throttling()
 
     def read(self) -> Contention:
-        window = time.monotonic() - self._started
+        window = time.perf_counter() - self._started
         others = max(0.0, self._seconds_of_others() - self._others) / window
         # Under a quota, others can be busy on our CPUs without taking from our budget.
         spare = max(0, len(self._budget.cpus) - self._budget.count)

@@ -67,7 +67,7 @@ class Folder(Observer):
         episodes.append_json(*(episode.as_json() for episode in iteration.episodes))
         iterations.append_json(iteration.as_json())
         events.append(tensorboard.encode(iteration, with_header=events.size == 0))
-        if time.monotonic() > self._written + _REFRESH_SECONDS:
+        if time.perf_counter() > self._written + _REFRESH_SECONDS:
             self._write_result(durable=False)
 
     def finish(self, run: LiveRun) -> None:
@@ -91,7 +91,7 @@ class Folder(Observer):
 
     def _write_result(self, durable: bool) -> None:
         self.write(RESULT_FILE, json_bytes(self._run.as_result().as_json()), durable)
-        self._written = time.monotonic()
+        self._written = time.perf_counter()
 
 
 def _refuse_if_used(path: Path) -> None:

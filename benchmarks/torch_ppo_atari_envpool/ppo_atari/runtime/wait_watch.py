@@ -30,10 +30,10 @@ class WaitWatch:
     def __init__(self, stop: StopRequest) -> None:
         self._stop = stop
         self._waiting_for: str | None = None
-        self._last_progress = time.monotonic()
+        self._last_progress = time.perf_counter()
 
     def note_progress(self) -> None:
-        self._last_progress = time.monotonic()
+        self._last_progress = time.perf_counter()
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
@@ -63,8 +63,8 @@ class WaitWatch:
                 if not (received := signals.recv(1)):
                     return
                 if interruption is None and received[0] in STOP_SIGNALS:
-                    interruption, signalled = Interrupted(received[0]), time.monotonic()
-            now, what = time.monotonic(), self._waiting_for
+                    interruption, signalled = Interrupted(received[0]), time.perf_counter()
+            now, what = time.perf_counter(), self._waiting_for
             if now < self._last_progress + PATIENCE_SECONDS:
                 continue
             if what and now > next_notice:

@@ -6,7 +6,6 @@ Where an accelerator works beside the emulator, the limit is min(G / F, E).
 """
 
 import dataclasses
-import time
 import timeit
 from collections.abc import Callable, Iterable
 
@@ -124,10 +123,10 @@ def _best_rate(call: Callable[[], object], check: Check, seconds: float) -> floa
     """Calls per second in the best of a few rounds, since noise only ever slows one down."""
     rates = []
     for _ in range(_ROUNDS):
-        started, calls = time.perf_counter(), 0
-        while time.perf_counter() - started < seconds:
+        started, calls = timeit.default_timer(), 0
+        while timeit.default_timer() - started < seconds:
             check()
             call()
             calls += 1
-        rates.append(calls / (time.perf_counter() - started))
+        rates.append(calls / (timeit.default_timer() - started))
     return max(rates)

@@ -1,7 +1,7 @@
 """The one loop, which both engines plug into, and its clock."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ppo_atari.engines.base import Engine
 from ppo_atari.envs.base import FinishedGame
@@ -15,16 +15,10 @@ from ppo_atari.training.seeds import Seeds
 class Loop:
     """An iteration's time runs from the end of the one before, so it includes all recording."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        seeds: Seeds,
-        counters: RunCounters,
-        clock: Callable[[], float] = time.perf_counter,
-    ) -> None:
+    def __init__(self, engine: Engine, seeds: Seeds, counters: RunCounters) -> None:
         self._config, self._ranks = engine.config, engine.ranks
-        self._schedule = schedule_for(engine, seeds, clock)
-        self._counters, self._clock = counters, clock
+        self._schedule = schedule_for(engine, seeds)
+        self._counters = counters
         self._first = counters.iterations
         self._out_of_time = False
         # A resumed process is cold again, but the run must end with a rate.
@@ -49,15 +43,15 @@ class Loop:
 
     def _until(self, last: int, warmup: bool) -> Iterator[Iteration]:
         counters = self._counters
-        ended, cpu_ended = self._clock(), time.process_time()
+        ended, cpu_ended = time.perf_counter(), time.process_time()
         while counters.iterations < last and not self._has_stopped():
             started, cpu_started = ended, cpu_ended
             learning_rate = self._config.learning_rate_at(counters.iterations + 1)
             work = self._schedule.iterate(counters.iterations + 1, learning_rate)
-            seconds, phases = counters.seconds + self._clock() - started, work.phases
+            seconds, phases = counters.seconds + time.perf_counter() - started, work.phases
             steps, episodes = self._gather_from_ranks(seconds, work.games)
             phases["communication"] += self._ranks.take_seconds()
-            ended, cpu_ended = self._clock(), time.process_time()
+            ended, cpu_ended = time.perf_counter(), time.process_time()
 
             phases["other"] = max(0.0, ended - started - sum(phases.values()))
             counters.add(steps, ended - started, warmup, episodes)

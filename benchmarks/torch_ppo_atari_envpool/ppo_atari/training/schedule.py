@@ -1,7 +1,7 @@
 """When the actor plays and when the learner learns."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,8 +28,8 @@ class Work(NamedTuple):
 
 
 class Schedule(ABC):
-    def __init__(self, engine: Engine, seeds: Seeds, clock: Callable[[], float]) -> None:
-        self._engine, self._seeds, self._clock = engine, seeds, clock
+    def __init__(self, engine: Engine, seeds: Seeds) -> None:
+        self._engine, self._seeds = engine, seeds
 
     @abstractmethod
     def iterate(self, number: int, learning_rate: float) -> Work: ...
@@ -58,10 +58,10 @@ class InTurn(Schedule):
         noise, minibatches = self._noise(number), self._minibatches(number)
         trajectory, times = engine.collect(noise)
 
-        collected = self._clock()
+        collected = time.perf_counter()
         update = engine.update(trajectory, minibatches, learning_rate)
         synchronize(engine.device)
-        phases = self._phases([times], self._clock() - collected)
+        phases = self._phases([times], time.perf_counter() - collected)
         busy = times.device_seconds + phases["update"] if is_accelerator(engine.device) else None
         return Work(phases, update, engine.take_games(), busy)
 
@@ -84,12 +84,12 @@ class Overlapped(Schedule):
         trajectory, games = self._waiting
         noise, minibatches = self._noise(number + 1), self._minibatches(number)
 
-        started = self._clock()
+        started = time.perf_counter()
         update, overlap = engine.update_while_collecting(
             trajectory, minibatches, learning_rate, noise
         )
         synchronize(engine.device)
-        rest = max(0.0, self._clock() - started - sum(overlap.times.phases.values()))
+        rest = max(0.0, time.perf_counter() - started - sum(overlap.times.phases.values()))
         self._waiting = overlap.trajectory, engine.take_games()
         rollouts.append(overlap.times)
 
@@ -99,5 +99,5 @@ class Overlapped(Schedule):
         return Work(phases, update, games, busy, lag, learner)
 
 
-def schedule_for(engine: Engine, seeds: Seeds, clock: Callable[[], float]) -> Schedule:
-    return (Overlapped if engine.config.overlap else InTurn)(engine, seeds, clock)
+def schedule_for(engine: Engine, seeds: Seeds) -> Schedule:
+    return (Overlapped if engine.config.overlap else InTurn)(engine, seeds)

@@ -36,7 +36,7 @@ class ProgressBar:
             self._bar.start()
 
     def show(self, done: int, note: str, always: bool = False) -> None:
-        now = time.monotonic()
+        now = time.perf_counter()
         done_first, first = self._first = self._first or (done, now)
         if now < self._next_show and done < self.total and not always:
             return
