@@ -140,3 +140,28 @@ def test_a_delayed_reward_is_learned_only_by_assigning_credit(flags, learns):
     result = ppo_atari.train(config, envs=vector(*(Delayed() for _ in range(8))))
     scores = [game["return"] for game in lines_in(result.output_dir, "episodes.jsonl")]
     assert (statistics.fmean(scores[-100:]) > 0.8) == learns
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "impala"])
+def test_the_moments_of_dead_units_never_go_subnormal(trainee, monkeypatch, engine, algorithm):
+    """They start where a long run leaves them, and on each worker's part of the weights."""
+    flags = {"num_steps": 35, "num_minibatches": 70} if algorithm == "ppo" else {}
+    made = trainee(cues(2), engine=engine, algorithm=algorithm, **flags)
+    state, smallest, seen = made.engine.state(), torch.finfo(torch.float32).tiny, []
+    state.weights["hidden.bias"][::2] = -1e4
+    for tensors in state.optimiser.tensors.values():
+        dead = tensors["hidden.weight"][::2]
+        dead.copy_(torch.logspace(-35 if flags else -39, -20, dead.numel()).view_as(dead))
+    made.engine.load(state)
+
+    def count_subnormals(*_):
+        moments = [made.flat(part) for part in state.optimiser.tensors]
+        seen.append(sum(int(((x != 0) & (x.abs() < smallest)).sum()) for x in moments))
+
+    monkeypatch.setattr(made.engine.ranks, "sum_gradient", count_subnormals)
+    made.iterate()
+    count_subnormals()
+    assert set(seen if flags else seen[-1:]) == {0}
+    kept = made.engine.state().optimiser.tensors["second_moments"]["hidden.weight"][::2]
+    assert (kept[0, 0], kept[-1, -1] > 9e-21) == (0, True)
+    assert torch.tensor(smallest) / 2 > 0  # The caller's floating-point mode is as it was.

@@ -9,6 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
+# A dead unit's moments decay for ever, and many CPUs are far slower on numbers below 1e-38. One
+# above this bound stays clear of those for so many steps, and one below it cannot move a weight.
+_NEGLIGIBLE, _STEPS_BETWEEN_FLUSHES = 1e-30, 64
+
 
 @dataclass(frozen=True)
 class OptimiserState:
@@ -113,6 +117,10 @@ class PlainOptimiser:
         self._optimizer.step()
         return norm
 
+    @property
+    def moments(self) -> list[Tensor]:
+        return [own[x] for own in self._optimizer.state.values() for x in self._names.values()]
+
     def state(self) -> OptimiserState:
         kept = {name: self._optimizer.state.get(p, {}) for name, p in self._parameters.items()}
         tensors = {
@@ -130,6 +138,16 @@ class PlainOptimiser:
                 torchs: state.tensors[ours][name].to(parameter.device, copy=True)
                 for ours, torchs in self._names.items()
             }
+
+
+def flush_if_due(moments: Iterable[Tensor], steps_left: int) -> None:
+    """Sets negligible moments to zero. Call it after each step, with those left in the epoch.
+
+    The CPU's own flush-to-zero mode is for one thread, and cannot be set in OpenMP's.
+    """
+    if steps_left % _STEPS_BETWEEN_FLUSHES == 0:
+        for tensor in moments:
+            torch.hardshrink(tensor, _NEGLIGIBLE, out=tensor)
 
 
 def clip_divisor(gradient_norm: Tensor, max_norm: float) -> Tensor:

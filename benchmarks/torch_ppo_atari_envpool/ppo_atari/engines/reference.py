@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppo_atari.algorithms.base import Losses, Targets
-from ppo_atari.algorithms.optimisers import PlainOptimiser, clip_divisor
+from ppo_atari.algorithms.optimisers import PlainOptimiser, clip_divisor, flush_if_due
 from ppo_atari.algorithms.trajectory import Trajectory
 from ppo_atari.config import Config
 from ppo_atari.config.training import BatchShape
@@ -73,9 +73,10 @@ class ReferenceEngine(Engine):
     def learn(self, batch: Targets, minibatches: Tensor, learning_rate: float) -> Tensor:
         history = []
         for epoch in minibatches:
-            for samples in epoch:
+            for done, samples in enumerate(epoch, start=1):
                 self.ranks.check()
                 losses = self._step(batch, samples, learning_rate)
+                flush_if_due(self.optimiser.moments, len(epoch) - done)
                 history.append(torch.stack(losses).detach())
             if self._passes_target_kl(losses.approx_kl):
                 break

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from torch import Tensor
 
 from ppo_atari.algorithms.base import Losses, Targets
+from ppo_atari.algorithms.optimisers import flush_if_due
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.network import Network
 from ppo_atari.engines.fast.optimiser import FlatOptimiser
@@ -34,6 +35,7 @@ class Learner(ABC):
         outputs = self._outputs[: len(minibatches)]
         for number, minibatch in enumerate(zip(samples, rows.packed(), strict=True)):
             outputs[number] = self.step(*minibatch)
+            flush_if_due(self.optimiser.state.values(), len(samples) - number - 1)
             yield
         return self._algorithm.losses(outputs[..., :-1], outputs[..., -1], rows)
 
