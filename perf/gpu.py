@@ -11,7 +11,6 @@ import torch
 
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.options import Count, Options
-from ppo_atari.config.training_flags import default_values
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.runtime import device
@@ -71,9 +70,7 @@ def variants(on: torch.device, envs: int) -> dict[str, dict[str, Any]]:
 
 def measure(options: GpuOptions, on: torch.device) -> tuple[Rates, Rates, list[str]]:
     """Rates by column, limits by precision, and failures. One that fails is not tried again."""
-    work = Work(
-        options.num_envs, default_values("ppo")["num_minibatches"], options.iterations, warmup=2
-    )
+    work = Work(options.num_envs, 16, options.iterations, warmup=2)
     columns = variants(on, options.num_envs)
     rates: Rates = {name: [] for name in columns}
     limits: Rates = defaultdict(list)

@@ -11,7 +11,6 @@ from unittest.mock import patch
 
 from ppo_atari.config import Config
 from ppo_atari.config.options import Count, Options
-from ppo_atari.config.training_flags import default_values
 from ppo_atari.engines.fast import engine
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.host.cpus import find_budget
@@ -118,10 +117,10 @@ def _config(
 
 
 def _overlapped(options: ModelOptions, cudagraphs: bool) -> Config:
-    """With PPO's usual minibatches, if the rollout has that many samples."""
+    """With the fixed workload's 16 minibatches, if the rollout has that many samples."""
     config = replace(_config(options, cudagraphs), overlap=True)
     most = options.num_envs * options.num_steps
-    return replace(config, num_minibatches=min(most, default_values("ppo")["num_minibatches"]))
+    return replace(config, num_minibatches=min(most, 16))
 
 
 def main(options: ModelOptions) -> None:

@@ -1,4 +1,5 @@
-# The default workload: the env count follows the CPUs available to each GPU.
+# The default workload. The env count follows the CPUs available to each GPU, and minibatches have
+# 256 rows on any machine, so a step is the same work everywhere.
 torch_ppo_atari_envpool:
   inherits: _defaults
   definition: .
@@ -16,6 +17,7 @@ torch_ppo_atari_envpool:
     --env-id: Breakout-v5
     --num-iterations: 33
     --warmup-iterations: 3
+    --checkpoint-every: 0
     --probe: true
     --self-check: true
     --no-torch-deterministic: true

@@ -13,6 +13,7 @@ _torch_ppo_atari_envpool:
     --env-id: Breakout-v5
     --num-iterations: 33
     --warmup-iterations: 3
+    --checkpoint-every: 0
     --probe: true
     --self-check: true
     --no-torch-deterministic: true
@@ -35,6 +36,7 @@ torch_ppo_atari_envpool-fixed:
   max_duration: 7200
   argv:
     --num-envs: 128
+    --num-minibatches: 16
     --precision: tf32
 
 torch_ppo_atari_envpool-resnet:
@@ -49,6 +51,7 @@ torch_ppo_atari_envpool-resnet:
     usage: {gpu_load_threshold: 0.5}
   argv:
     --num-envs: auto_batch(128)
+    --num-minibatches: 16
     --network: resnet
     --network-width: 4
     --precision: bf16
@@ -79,6 +82,7 @@ torch_ppo_atari_envpool-gpus:
   max_duration: 7200
   argv:
     --num-envs: 128
+    --num-minibatches: 16
     --precision: tf32
 
 torch_ppo_atari_envpool-nodes:
@@ -95,4 +99,5 @@ torch_ppo_atari_envpool-nodes:
   max_duration: 7200
   argv:
     --num-envs: 128
+    --num-minibatches: 16
     --precision: tf32

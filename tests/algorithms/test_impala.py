@@ -172,7 +172,7 @@ def test_flags_that_are_left_out_take_impalas_values():
         found = [config.num_steps, config.update_epochs, config.learning_rate, config.gae_lambda]
         assert (found, config.max_grad_norm, config.overlap) == ([20, 1, 6e-4, 1], 40, True)
     assert Config(algorithm="impala", num_steps=128).num_steps == 128
-    assert (Config().num_minibatches, Config().num_steps, Config().overlap) == (16, 128, False)
+    assert (Config().num_minibatches, Config().num_steps, Config().overlap) == (None, 128, False)
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,7 @@ def test_an_entrys_voir_options_and_variables_apply_and_the_log_holds_the_flags_
         ("--num-iterations 5 --output-dir a --no-probe --num_envs=128", {}),
         ("--precision fp32", {"precision": ["tf32", "fp32"]}),
         ("--envs-per-cpu 2", {"num_envs": [128, None], "envs_per_cpu": [None, 2]}),
+        ("--minibatch-size 64", {"num_minibatches": [16, None], "minibatch_size": [256, 64]}),
         ("--no-compile", {"compile": [True, False]}),
     ],
 )
@@ -150,11 +151,17 @@ def test_a_run_folder_is_never_reused(refused):
 @pytest.mark.parametrize(
     "path", [PACK / "dev.yaml", *sorted(PACK.glob("configs/*"))], ids=lambda p: p.stem
 )
-def test_each_workload_probes_checks_itself_and_writes_no_checkpoint(path):
+def test_each_workload_probes_checks_itself_and_has_checkpoints_only_if_it_trains(path):
     config = Config(**command_line.read(Config, read_workload(path).argv))
     assert (config.probe, config.self_check, config.torch_deterministic) == (True, True, False)
-    assert config.checkpoint_every is None
+    assert config.checkpoint_every == (None if config.target_return else 0)
     assert path.stem == "dev" or path.stem in (PACK / "Makefile").read_text().split()
+
+
+@pytest.mark.parametrize("name", ["fixed", "compiled", "gpus", "nodes", "resnet", "impala"])
+def test_a_named_workload_keeps_its_minibatches(name):
+    config = Config(**find_workload(Path(name), None).flags).resolved(2, False, 1)
+    assert config.num_minibatches == (4 if name == "impala" else 16)
 
 
 def start_stopped(start, multiplexer, argv, **options):

@@ -59,3 +59,22 @@ def test_a_sweep_over_widths_names_the_one_from_which_the_device_is_waited_for(r
     assert "at every width measured, it waits mostly for the CPUs" in run(*command, 1, 2).out
     found = strict(run(*command, 4, 8, "--json").out)
     assert found["turning_points"] == [{"num_envs": 8, "cpus": 1, "network_width": 4}]
+
+
+@pytest.mark.parametrize(("key_is_stored", "count"), [(True, 4), (False, 16)])
+def test_a_sweep_keeps_the_minibatches_that_it_began_with(run, monkeypatch, key_is_stored, count):
+    counts = []
+
+    def train(flags, *_):
+        config = Config(**command_line.read(Config, flags))
+        counts.append(config.resolved(1, False, 1).num_minibatches)
+        output_folder(config.output_dir, steady(100), status="ok")
+        return 0, ""
+
+    monkeypatch.setattr("ppo_atari.bench.sweep._train", train)
+    stored = strict(run("sweep", "--cpus=1", "--num-envs=2", "--output-dir=out", "--json").out)
+    if not key_is_stored:
+        del stored["sized_minibatches"]
+    write_lines("out/sweep.json", [stored])
+    run("sweep", "--cpus=1", "--num-envs=8", "--output-dir=out")
+    assert counts == [1, count]

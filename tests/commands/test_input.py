@@ -48,7 +48,9 @@ def test_bad_values_are_refused_with_flag_value_and_advice(refused, no_env_is_bu
     [
         ("train --num-envs 2 --num-steps 4 --num-minibatches 9", "give at most 8"),
         ("train --batch-size 64", "is derived"),
-        ("train --minibatch_size=64", "is derived"),
+        ("train --batch_size=64", "is derived"),
+        ("train --minibatch-size 256 --num-minibatches 4", "drop one of them"),
+        ("train --minibatch-size 64 --algorithm impala", "only PPO has this"),
         ("train --num-env 8", "try --num-envs"),
         ("train --seed", "needs a value"),
         ("train --network-width 2", "use --network resnet"),

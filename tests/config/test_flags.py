@@ -54,3 +54,30 @@ def test_a_typed_flag_displaces_the_one_that_would_hide_it():
         "envs_per_cpu": 2,
     }
     assert "num_iterations" not in override(workload, {"total_timesteps": 1000})
+    assert override({"num_minibatches": 16}, {"minibatch_size": 64}) == {"minibatch_size": 64}
+    assert override({"minibatch_size": 64}, {"num_minibatches": 16}) == {"num_minibatches": 16}
+
+
+@pytest.mark.parametrize(
+    ("cpus", "accelerated", "envs"), [(1, False, 4), (2, False, 8), (3, True, 24), (64, True, 512)]
+)
+def test_the_defaults_minibatches_have_256_rows_on_any_machine(cpus, accelerated, envs):
+    config = Config().resolved(cpus, accelerated, world_size=2)
+    assert (config.num_envs, config.num_minibatches) == (envs, envs // 2)
+    assert config.minibatch_size == 256
+
+
+@pytest.mark.parametrize(
+    ("steps", "rows", "count"),
+    [(10, 256, 1), (340, 256, 1), (350, 256, 2), (1000, 300, 3), (7, 1, 7)],
+)
+def test_the_batch_is_cut_into_the_count_that_comes_nearest_to_the_size(steps, rows, count):
+    config = Config(num_envs=1, num_steps=steps, minibatch_size=rows).resolved(1, False, 1)
+    assert (config.num_minibatches, config.minibatch_size) == (count, -(-steps // count))
+    assert replace(config, num_minibatches=1).minibatch_size == steps
+
+
+@pytest.mark.parametrize("algorithm", PUBLISHED_VALUES)
+def test_stored_flags_keep_their_count_of_minibatches(algorithm):
+    stored = Config(algorithm=algorithm, num_minibatches=2).resolved(1, False, 1).as_json()
+    assert Config(**stored).resolved(8, False, 1).as_json() == stored

@@ -21,7 +21,7 @@ from ppo_atari.training import limit
 from ppo_atari.training.self_check.checker import SelfCheck
 from ppo_atari.training.self_check.inputs import ScriptedPool
 from scenarios import CAPTURED, GAME, SIMULATED, TOLERANCES, TOY, assert_alike
-from simulated_accelerator import arithmetic
+from simulated_accelerator import arithmetic, streams
 from simulated_accelerator.graphs import Graph
 from support import ROOT, SHORT, Trainee, lines_in, result_in, strict, words
 from toys import LEARNS_CUES, cues
@@ -81,6 +81,22 @@ def test_a_pools_step_is_one_wait_and_an_update_reads_once(simulator, how):
 def test_target_kl_adds_a_read_for_each_epoch(simulator):
     flags = GAME | SIMULATED | {"num_envs": 1, "update_epochs": 3, "target_kl": 10}
     assert simulator(scenarios.traffic_of_an_iteration, flags)[1]["waits"] == 8 + 3
+
+
+def downloads_in_each_iteration(flags):
+    counts = []
+
+    def note(_):
+        counts.append(streams.traffic["blocking downloads"])
+        streams.traffic.clear()
+
+    ppo_atari.train(Config(**flags), envs=cues(2), on_iteration=note)
+    return counts[1:]
+
+
+def test_being_ready_for_a_checkpoint_copies_nothing_to_the_host(simulator):
+    flags = TOY | SIMULATED | {"self_check": False, "num_iterations": 3, "checkpoint_every": None}
+    assert simulator(downloads_in_each_iteration, flags) == [1, 1]  # The losses.
 
 
 def resume_after_one_iteration(flags, first_on, then_on):

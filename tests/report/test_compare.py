@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import pytest
@@ -101,6 +102,25 @@ def test_different_workloads_are_refused_or_labelled(run, refused):
     assert "--num-envs 8 and 64, --precision fp32 and bf16" in line
     assert "configs/fixed.yaml" in line
     assert "DIFFERENT WORKLOADS" in run("compare", *pair, "--allow-different-workloads").out
+
+
+def default_run(name, cpus, follows=True, **flags):
+    config = {"num_envs": 4 * cpus, "num_steps": 128, "num_minibatches": 2 * cpus} | flags
+    resources = {"cpu_budget": cpus, "envs_follow_cpus": follows}
+    return folder(name, steady(100 * cpus), config=config, resources=resources)
+
+
+def test_env_counts_that_followed_the_cpus_compare_and_are_shown(run, refused):
+    small, large = default_run("small", 2), default_run("large", 64)
+    found = strict(run("compare", small, large, "--json", "--fail-below=1").out)
+    assert (found["verdict"], found["workload_differences"]) == ("faster", {})
+    assert (found["a"]["num_envs"], found["b"]["num_envs"]) == (8, 256)
+    assert re.search(r"--num-envs +8 +256", run("compare", small, large).out)
+    assert "--minibatch-size 256 and 2048" in refused(
+        "compare", small, default_run("rows", 64, num_minibatches=16)
+    )
+    assert "--update-epochs" in refused("compare", small, default_run("less", 64, update_epochs=3))
+    assert "--num-envs 8 and 256" in refused("compare", small, default_run("typed", 64, False))
 
 
 def share_called_different(correlation, count, gain, pairs=1500):

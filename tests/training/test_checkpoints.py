@@ -11,8 +11,8 @@ import ppo_atari
 from cutting import cut_short
 from ppo_atari import Config, Refused
 from ppo_atari.training.checkpoint import load_checkpoint, load_model
-from support import FORMAT_1, SHORT, flat, lines_in, result_in
-from toys import Blank, vector
+from support import FORMAT_1, SHORT, flat, lines_in, result_in, words
+from toys import Blank, cues, vector
 
 
 def test_a_resumed_run_logs_each_iteration_once_and_keeps_its_schedule(run):
@@ -59,6 +59,43 @@ def test_flags_that_conflict_with_the_checkpoint_are_refused(run, refused):
         "--engine",
         "reference",
     )
+
+
+def test_a_stored_count_of_minibatches_wins_and_envs_go_on_following_the_same_cpus(run, refused):
+    cut_short(after=3, num_envs=None, cpus=1, num_minibatches=None, minibatch_size=11)
+    line = refused("train", "--resume=out", "--minibatch-size=256")
+    assert "--minibatch-size 256 (the checkpoint has --num-minibatches 3)" in line
+    shutil.copytree("out", "moved")
+    for folder, flags in (("out", ["--minibatch-size=10"]), ("moved", ["--cpus=2"])):
+        run("train", "--resume", folder, *flags)
+        result = result_in(folder)
+        assert (result["config"]["num_envs"], result["config"]["num_minibatches"]) == (4, 3)
+        assert result["resources"]["envs_follow_cpus"] == (folder == "out")
+
+
+def test_by_default_a_run_that_is_out_of_time_can_be_continued(run):
+    flags = SHORT | {"warmup_iterations": 0, "max_seconds": 1e-9, "output_dir": "out"}
+    run("train", *words(flags))
+    assert load_checkpoint(Path("out/checkpoint.pt")).counters.iterations == 1
+    run("train", "--resume=out")
+    assert [line["iteration"] for line in lines_in("out")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("every", "expected"), [(None, [0, 0, 0, 3, 3, 3, 6]), (2, [0, 0, 2, 2, 4, 4, 6]), (0, [])]
+)
+def test_checkpoints_come_every_ten_minutes_unless_a_count_is_given(clock, every, expected):
+    path, saved = Path("out/checkpoint.pt"), []
+
+    def note(_=None):
+        if path.exists():
+            saved.append(load_checkpoint(path).counters.iterations)
+        clock.skip(250)
+
+    flags = SHORT | {"num_iterations": 6, "checkpoint_every": every, "output_dir": "out"}
+    ppo_atari.train(Config(**flags), envs=cues(2), on_iteration=note)
+    note()
+    assert saved == expected
 
 
 def test_the_api_gives_a_value_that_equals_its_default_as_the_command_line_does():

@@ -63,11 +63,12 @@ def test_a_signal_ends_the_run_without_finishing_the_phase(signalled, place, nth
 
 def test_a_signal_saves_the_last_finished_iteration(signalled, run):
     place = "ppo_atari.engines.fast.tuned_learner.TunedLearner.step"
-    child = signalled(place, 7, signal.SIGTERM, checkpoint_every=100)
+    child = signalled(place, 7, signal.SIGTERM, checkpoint_every=None)
     assert child.wait() == 143
     assert "interrupted after 48 steps, with 2 rates\nTo continue, give --resume" in child.output
     checkpoint = load_checkpoint(Path("out/checkpoint.pt"))
     assert (checkpoint.counters.iterations, checkpoint.engine.optimiser.steps) == (3, 6)
+    assert "over 1 game" in run("eval", "out", "--episodes=1", "--max-episode-steps=5").out
     resumes_whole(run)
 
 

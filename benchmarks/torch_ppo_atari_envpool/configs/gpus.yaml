@@ -16,9 +16,11 @@ torch_ppo_atari_envpool-gpus:
   argv:
     --env-id: Breakout-v5
     --num-envs: 128
+    --num-minibatches: 16
     --precision: tf32
     --num-iterations: 33
     --warmup-iterations: 3
+    --checkpoint-every: 0
     --probe: true
     --self-check: true
     --no-torch-deterministic: true

@@ -20,6 +20,7 @@ torch_ppo_atari_envpool-impala:
     --precision: tf32
     --num-iterations: 203  # An iteration has only 20 steps of each env.
     --warmup-iterations: 3
+    --checkpoint-every: 0
     --probe: true
     --self-check: true
     --no-torch-deterministic: true

@@ -13,11 +13,13 @@ torch_ppo_atari_envpool-resnet:
   argv:
     --env-id: Breakout-v5
     --num-envs: auto_batch(128)
+    --num-minibatches: 16
     --network: resnet
     --network-width: 4
     --precision: bf16
     --num-iterations: 33
     --warmup-iterations: 3
+    --checkpoint-every: 0
     --probe: true
     --self-check: true
     --no-torch-deterministic: true

@@ -17,7 +17,7 @@ _NEGLIGIBLE, _STEPS_BETWEEN_FLUSHES = 1e-30, 64
 @dataclass(frozen=True)
 class OptimiserState:
     tensors: dict[str, dict[str, Tensor]]
-    """By the optimiser's name for them, and then by parameter. On the CPU."""
+    """By the optimiser's name for them, and then by parameter."""
     steps: int
 
 
@@ -122,10 +122,11 @@ class PlainOptimiser:
         return [own[x] for own in self._optimizer.state.values() for x in self._names.values()]
 
     def state(self) -> OptimiserState:
+        """A copy, on the parameters' device."""
         kept = {name: self._optimizer.state.get(p, {}) for name, p in self._parameters.items()}
         tensors = {
             ours: {
-                name: kept[name].get(torchs, torch.zeros_like(parameter)).to("cpu", copy=True)
+                name: kept[name].get(torchs, torch.zeros_like(parameter)).clone()
                 for name, parameter in self._parameters.items()
             }
             for ours, torchs in self._names.items()

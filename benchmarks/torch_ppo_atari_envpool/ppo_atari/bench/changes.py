@@ -25,7 +25,7 @@ def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
         default_values(flags.get("algorithm", Config.algorithm)) | flags
         for flags in (named, changed)
     )
-    # --envs-per-cpu sets the env count, and `compiled` is named for its switch.
-    telling = [*flags_marked(Role.WORKLOAD), "envs_per_cpu"]
+    # These two set the counts of envs and minibatches, and `compiled` is named for its switch.
+    telling = [*flags_marked(Role.WORKLOAD), "envs_per_cpu", "minibatch_size"]
     telling += [name for name in flags_marked(Needs.FAST_ENGINE) if name in named]
     return {name: [own[name], running[name]] for name in telling if own[name] != running[name]}

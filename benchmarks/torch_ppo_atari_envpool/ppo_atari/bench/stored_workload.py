@@ -30,8 +30,8 @@ def workload_like(run: Run) -> NamedWorkload:
     flags = _own_flags(settings.flags)
     if not run.outputs:
         flags["num_iterations"] = _TORCHATARI_ITERATIONS
-    # A workload's name promises its flags.
-    is_named = run.outputs and run.launcher != OUTPUT_FOLDER
+    # A workload's name promises its flags, and the default's promises envs that follow the CPUs.
+    is_named = run.outputs and run.launcher != OUTPUT_FOLDER and run.name != OUR_NAMES[0]
     is_unchanged = is_named and not run.outputs[0].result.workload_changes
     name = run.name if is_unchanged else f"{OUR_NAMES[0]}-like"
     return NamedWorkload(
@@ -48,7 +48,8 @@ def workload_like(run: Run) -> NamedWorkload:
 
 def _own_flags(stored: TrainingFlags) -> dict[str, Any]:
     defaults = default_values(stored.algorithm) | {"algorithm": Config.algorithm}
-    names = (one.name for one in fields(stored) if one.name in _KEPT)
+    # The count of minibatches is kept, and their size follows from it.
+    names = (one.name for one in fields(stored) if one.name in {*_KEPT} - {"minibatch_size"})
     return {
         name: getattr(stored, name) for name in names if getattr(stored, name) != defaults[name]
     }

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -143,4 +144,4 @@ def with_stored(asked: Sweep, folder: Path) -> Sweep:
             "give those, or choose another folder"
         )
     by_place = asked.by_place | stored.by_place
-    return Sweep(asked.flags, [by_place[place] for place in sorted(by_place)])
+    return replace(stored, points=[by_place[place] for place in sorted(by_place)])

@@ -10,7 +10,7 @@ from typing import Any
 from ppo_atari.bench import sweep
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.options import CpuCount, EnvCount, Options, flag
-from ppo_atari.config.training_flags import NetworkWidth, override
+from ppo_atari.config.training_flags import UNSTATED_MINIBATCHES, NetworkWidth, override
 from ppo_atari.envs import games
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
@@ -55,10 +55,12 @@ def run(words: Sequence[str]) -> None:
         given.setdefault("network", "resnet")
     games.resolve(Config(**given, network_width=max(options.network_width, default=1)).env_id)
     points = sweep.grid(options.num_envs, options.cpus, options.network_width, find_budget().count)
-    asked = Sweep(sorted(command_line.to_words(given)), points)
+    asked = Sweep(sorted(command_line.to_words(given)), points, sized_minibatches=True)
     with closing(sweep.claim_folder(asked, options.output_dir)) as folder:
         found = sweep.with_stored(asked, folder.path)
-        _measure(found, given, folder)
+        if not found.sized_minibatches and Config(**given).algorithm == "ppo":
+            given = override({"num_minibatches": UNSTATED_MINIBATCHES}, given)
+        _measure(found, {"checkpoint_every": 0} | given, folder)
         from ppo_atari.report.plots import sweep_chart
 
         folder.write(SWEEP_PLOT_FILE, sweep_chart(found))

@@ -18,9 +18,6 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 _NOT_FLAGS = {
     "--batch-size": "is derived, as --num-envs x --num-steps: set those instead",
-    "--minibatch-size": (
-        "is derived, as --num-envs x --num-steps / --num-minibatches: set those instead"
-    ),
     # Older releases of CleanRL had these.
     "--gae": "is always on: drop it, or give --gae-lambda 1 for plain discounted returns",
     "--no-gae": "is --gae-lambda 1 here, which gives plain discounted returns",

@@ -43,6 +43,8 @@ class GivenFlags(TrainingFlags, _NotesArguments):
             passed = {*_original.given, *self._differing_from(vars(_original))}
         elif passed.issuperset(_POSITIONAL):
             passed = self._differing_from(default_values(self.algorithm))
+            if self.num_minibatches:  # A stored size only follows from the stored count.
+                passed.discard("minibatch_size")
         object.__setattr__(self, "_passed", passed)
         for name, default in default_values(self.algorithm).items():
             if name not in passed:

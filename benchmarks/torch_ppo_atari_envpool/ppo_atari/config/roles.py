@@ -32,7 +32,7 @@ class Needs(Enum):
 
 @dataclass(frozen=True)
 class Hides:
-    """While the flag with this mark is set, the flag of this name has no effect."""
+    """The flag with this mark settles what the flag of this name would."""
 
     name: str
 

@@ -10,7 +10,7 @@ from ppo_atari.config.roles import Needs
 from ppo_atari.config.training_flags import UNROLLS_PER_STEP, CountOrZero, flags_marked
 from ppo_atari.errors import Refused
 
-ENVS_PER_CPU = 1
+ENVS_PER_CPU = 4
 ENVS_PER_CPU_WITH_ACCELERATOR = 8
 FRAMES_PER_STEP = 4
 CUSTOM_ENVS = "custom/"  # Starts the env id of a run on a caller's own envs.
@@ -35,6 +35,12 @@ class BatchShape(NamedTuple):
         if self.by_unroll:
             return -(-self.envs // self.minibatches) * self.steps
         return -(-self.size // self.minibatches)
+
+
+def minibatches_nearest(batch_size: int, rows: int) -> int:
+    """The count, at least one, whose minibatches come nearest to so many rows."""
+    fewer = max(1, batch_size // rows)
+    return min(fewer, fewer + 1, key=lambda count: abs(batch_size / count - rows))
 
 
 @dataclass(frozen=True)
@@ -109,8 +115,11 @@ class Config(GivenFlags):
         return self.envs_per_cpu or (ENVS_PER_CPU_WITH_ACCELERATOR if accelerated else ENVS_PER_CPU)
 
     def _shape_for(self, envs: int) -> BatchShape:
-        minibatches = self.num_minibatches or -(-envs // UNROLLS_PER_STEP[self.algorithm])
-        return BatchShape(envs, self.num_steps, minibatches, self.algorithm in UNROLLS_PER_STEP)
+        if unrolls := UNROLLS_PER_STEP.get(self.algorithm):
+            minibatches = -(-envs // unrolls)
+        else:
+            minibatches = minibatches_nearest(envs * self.num_steps, self.minibatch_size)
+        return BatchShape(envs, self.num_steps, self.num_minibatches or minibatches, bool(unrolls))
 
     def _check_algorithm(self) -> None:
         given = self.given if self.algorithm != "ppo" else {}
@@ -119,8 +128,11 @@ class Config(GivenFlags):
                 f"{', '.join(foreign)}: only PPO has this, and not --algorithm {self.algorithm}; "
                 "drop it"
             )
-        if self.num_minibatches is None and self.algorithm not in UNROLLS_PER_STEP:
-            raise Refused(f"--num-minibatches None: give a count for --algorithm {self.algorithm}")
+        if self.num_minibatches and "minibatch_size" in self.given:
+            raise Refused(
+                f"--minibatch-size {self.minibatch_size} and --num-minibatches "
+                f"{self.num_minibatches} both say how to cut the batch: drop one of them"
+            )
         if self.overlap and self.target_kl:
             raise Refused(
                 f"--target-kl {self.target_kl} would make the actor wait for each epoch's result: "
@@ -169,18 +181,23 @@ class ResolvedConfig(Config):
 
     num_envs: Count = 1
     envs_per_cpu: Count = 1
-    num_minibatches: Count = 16
+    num_minibatches: Count = 1
     num_iterations: Count = 1
     warmup_iterations: CountOrZero = 0
+
+    def __post_init__(self, _original: GivenFlags | None) -> None:
+        super().__post_init__(_original)
+        object.__setattr__(self, "minibatch_size", self._shape_for(self.num_envs).minibatch_size)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """Without `minibatch_size`, which here is the rows of the largest minibatch."""
+        return {name: x for name, x in super().given.items() if name != "minibatch_size"}
 
     @property
     def batch_size(self) -> int:
         """Samples in one rank's rollout."""
         return self.num_envs * self.num_steps
-
-    @property
-    def minibatch_size(self) -> int:
-        return self._shape_for(self.num_envs).minibatch_size
 
     def learning_rate_at(self, iteration: int) -> float:
         """Iterations count from 1."""

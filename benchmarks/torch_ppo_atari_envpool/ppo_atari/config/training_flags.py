@@ -1,7 +1,7 @@
 """Each flag of `train`, declared once: its type, its range, its role and its help."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -33,6 +33,7 @@ CountOrZero = Annotated[int, Range(0, 10**15)]
 NetworkWidth = Annotated[int, Range(1, 8)]
 NoopCount = Annotated[int, Range(0, 1000)]
 PoolCount = Annotated[int, Range(1, 64)]
+Rows = Annotated[Count, Hides("num_minibatches")]
 
 # For each algorithm, its published values where they differ from the defaults below.
 PUBLISHED_VALUES: dict[str, Mapping[str, Any]] = {
@@ -40,7 +41,6 @@ PUBLISHED_VALUES: dict[str, Mapping[str, Any]] = {
     "impala": {
         "overlap": True,
         "num_steps": 20,
-        "num_minibatches": None,
         "update_epochs": 1,
         "learning_rate": 6e-4,
         "gae_lambda": 1.0,
@@ -49,6 +49,8 @@ PUBLISHED_VALUES: dict[str, Mapping[str, Any]] = {
 }
 # For each algorithm that learns from whole unrolls, the most of them in one optimiser step.
 UNROLLS_PER_STEP = {"impala": 32}
+# What a stored run, baseline or sweep had, if it names neither their count nor their size.
+UNSTATED_MINIBATCHES = 16
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,14 @@ class TrainingFlags(Options):
     num_envs: Workload[Annotated[EnvCount | None, Hides("envs_per_cpu")]] = None
     """Games played side by side, per rank. Left out: the CPU budget times --envs-per-cpu."""
     envs_per_cpu: Learning[EnvpoolOnly[EnvCount | None]] = None
-    """Envs for each CPU of the budget. Left out: 1 on a CPU, 8 with an accelerator."""
+    """Envs for each CPU of the budget. Left out: 4 on a CPU, 8 with an accelerator."""
     num_steps: Workload[Count] = 128
     """Steps that each env takes in an iteration."""
-    num_minibatches: Workload[Count | None] = 16
-    """Optimiser steps in an epoch. For impala, left out: the fewest with at most 32 envs each."""
+    num_minibatches: Workload[Annotated[Count | None, Hides("minibatch_size")]] = None
+    """Optimiser steps in an epoch. Left out: from --minibatch-size, and for impala the fewest with
+    at most 32 envs each."""
+    minibatch_size: Learning[PpoOnly[Rows]] = field(default=256, kw_only=True)
+    """Cut each rank's batch into the number of minibatches that comes nearest to so many rows."""
     update_epochs: Workload[Annotated[int, Range(1, 1000)]] = 4
     """Passes over each rollout."""
     precision: Workload[Literal["fp32", "tf32", "bf16"]] = "fp32"
@@ -167,8 +172,9 @@ class TrainingFlags(Options):
     """Names the default output folder and the Weights & Biases run."""
     output_dir: Local[Path | None] = None
     """Where results go. Left out: inside the milabench run, else a new folder under runs/."""
-    checkpoint_every: Local[Count | None] = None
-    """Save the whole training state every so many iterations, and when a run is cut short."""
+    checkpoint_every: Local[CountOrZero | None] = None
+    """Iterations between checkpoints. Left out: ten minutes. One is also saved at the start, at
+    the end and at any stop. 0 saves none."""
     resume: Local[Path | None] = None
     """Continue the run in this output folder. A longer length than its own lengthens it."""
     auto_resume: Local[bool] = field(default=False, kw_only=True)
@@ -210,3 +216,8 @@ def override(workload: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str,
     """A workload's flags under the user's, which also displace the flags that would hide them."""
     hiding = flags_marked(*map(Hides, typed))
     return {name: value for name, value in workload.items() if name not in hiding} | dict(typed)
+
+
+def as_stored(flags: TrainingFlags) -> TrainingFlags:
+    """Flags that were read from a file, with the count of minibatches that they stood for."""
+    return replace(flags, num_minibatches=flags.num_minibatches or UNSTATED_MINIBATCHES)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -55,6 +55,10 @@ class EngineState:
     @property
     def tensors(self) -> dict[str, Weights]:
         return {"weights": self.weights} | self.optimiser.tensors
+
+
+Snapshot = Callable[[], EngineState]
+"""A cheap copy of the state, which stays on the device until this is called."""
 
 
 class RolloutTimes(NamedTuple):
@@ -164,7 +168,10 @@ class Engine(ABC):
         """That of the last step, on the CPU: summed over the ranks, and not yet clipped."""
 
     @abstractmethod
-    def state(self) -> EngineState: ...
+    def snapshot(self) -> Snapshot: ...
+
+    def state(self) -> EngineState:
+        return self.snapshot()()
 
     @abstractmethod
     def load(self, state: EngineState) -> None: ...

@@ -9,13 +9,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppo_atari.algorithms.base import Losses, Targets
-from ppo_atari.algorithms.optimisers import PlainOptimiser, clip_divisor, flush_if_due
+from ppo_atari.algorithms.optimisers import (
+    OptimiserState,
+    PlainOptimiser,
+    clip_divisor,
+    flush_if_due,
+)
 from ppo_atari.algorithms.trajectory import Trajectory
 from ppo_atari.config import Config
 from ppo_atari.config.training import BatchShape
-from ppo_atari.engines.base import Engine, EngineSpec, EngineState, RolloutTimes, rollout_bytes
+from ppo_atari.engines.base import (
+    Engine,
+    EngineSpec,
+    EngineState,
+    RolloutTimes,
+    Snapshot,
+    rollout_bytes,
+)
 from ppo_atari.envs.base import Pool, Spaces
-from ppo_atari.networks.architecture import Weights, forward, trainable, weights_of
+from ppo_atari.networks.architecture import Weights, forward, on_host, trainable, weights_of
 from ppo_atari.networks.costs import Costs
 from ppo_atari.util.stopwatch import Stopwatch
 
@@ -107,8 +119,13 @@ class ReferenceEngine(Engine):
         divisor = clip_divisor(self._gradient_norm, self.config.max_grad_norm)
         return {name: (clipped * divisor).cpu() for name, clipped in self._gradient().items()}
 
-    def state(self) -> EngineState:
-        return EngineState(weights_of(self.network), self.optimiser.state())
+    def snapshot(self) -> Snapshot:
+        weights, optimiser = weights_of(self.network), self.optimiser.state()
+        moments = optimiser.tensors.items()
+        return lambda: EngineState(
+            on_host(weights),
+            OptimiserState({x: on_host(own) for x, own in moments}, optimiser.steps),
+        )
 
     def load(self, state: EngineState) -> None:
         self.network.load_state_dict(state.weights)

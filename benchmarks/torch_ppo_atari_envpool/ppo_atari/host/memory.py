@@ -10,7 +10,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.host import cgroups
 
 EMULATOR_BYTES = 1_200_000
-FLAGS_TO_LOWER = "lower --num-envs or --num-steps, or raise --num-minibatches"
+FLAGS_TO_LOWER = "lower --num-envs, --num-steps or --minibatch-size, or raise --num-minibatches"
 
 
 def check_fits(

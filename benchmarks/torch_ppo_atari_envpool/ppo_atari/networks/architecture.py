@@ -66,10 +66,16 @@ def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in network.named_parameters() if p.requires_grad}
 
 
-def weights_of(network: nn.Module) -> Weights:
+def on_host(weights: Weights) -> Weights:
     """A contiguous copy on the CPU."""
-    on_host = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
-    return {name: w.clone(memory_format=torch.contiguous_format) for name, w in on_host.items()}
+    return {
+        name: w.cpu().clone(memory_format=torch.contiguous_format) for name, w in weights.items()
+    }
+
+
+def weights_of(network: nn.Module) -> Weights:
+    """A copy, on the network's device."""
+    return {name: tensor.clone() for name, tensor in network.state_dict().items()}
 
 
 def forward(network: nn.Module, frames: Tensor, precision: str = "fp32") -> tuple[Tensor, Tensor]:

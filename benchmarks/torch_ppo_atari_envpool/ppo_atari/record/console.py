@@ -20,7 +20,7 @@ class Console(Observer):
     def start(self, run: LiveRun) -> None:
         config, record, resources = run.config, run.record, run.record.resources
         envs = counted(config.num_envs, "env")
-        if config.num_envs == resources.cpu_budget * config.envs_per_cpu:
+        if resources.envs_follow_cpus:
             envs += f" ({config.envs_per_cpu} for each CPU)"
         ranks = f", {resources.world_size} ranks, each with:" if resources.world_size > 1 else ""
         _say(

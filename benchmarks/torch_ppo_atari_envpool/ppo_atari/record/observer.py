@@ -20,11 +20,8 @@ class LiveRun:
         return self.config.output_dir
 
     def as_result(self) -> Result:
-        config = self.config
-        derived = {"batch_size": config.batch_size, "minibatch_size": config.minibatch_size}
-        return StoredResult(config=config.as_json() | derived, **vars(self.record)).exported(
-            self.folder
-        )
+        flags = self.config.as_json() | {"batch_size": self.config.batch_size}
+        return StoredResult(config=flags, **vars(self.record)).exported(self.folder)
 
 
 class Observer:

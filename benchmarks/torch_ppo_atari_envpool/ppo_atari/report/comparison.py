@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -13,7 +12,7 @@ from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.report import uncertainty
 from ppo_atari.report.columns import perf_by_device
 from ppo_atari.report.runs import Run
-from ppo_atari.report.settings import settings_of_process
+from ppo_atari.report.settings import Settings, settings_of_process
 from ppo_atari.report.summary import Summary, summarise
 from ppo_atari.report.warnings import GPU_FAULTS, RunWarning, refuse_stalls
 from ppo_atari.util.schema import Key
@@ -21,7 +20,8 @@ from ppo_atari.util.schema import Key
 Differences = dict[str, tuple[Any, Any]]
 """By name, A's value and B's."""
 
-_SHOWN_OTHERWISE = ("output_dir", "resume", "cpus")  # As the run's folder, and as its CPU budget.
+# As the run's folder, as its CPU budget, and as its count of minibatches.
+_SHOWN_OTHERWISE = ("output_dir", "resume", "cpus", "minibatch_size")
 
 
 class Verdict(StrEnum):
@@ -37,6 +37,7 @@ class Side:
     perf: float | None
     std_percent: Annotated[float | None, Key("std%")]
     rates: int
+    num_envs: int | None
     fail: int
     devices: dict[str, float]
     """The perf of each."""
@@ -94,9 +95,9 @@ class Comparison:
 
 def compare(a: Run, b: Run, allow_different: bool) -> Comparison:
     summaries = summarise(a), summarise(b)
-    unlike = differences(*(summary.settings.workload for summary in summaries))
+    unlike = _workload_differences(*(summary.settings for summary in summaries))
     if unlike and not allow_different:
-        raise _refusal(unlike, summaries)
+        raise _refusal(unlike)
     first, second = _side(a, summaries[0]), _side(b, summaries[1])
     ratio = second.perf / first.perf if first.perf and second.perf else None
     series, interval = (_series(a), _series(b)), None
@@ -130,6 +131,12 @@ def compare(a: Run, b: Run, allow_different: bool) -> Comparison:
     )
 
 
+def _workload_differences(first: Settings, second: Settings) -> Differences:
+    if first.work_of_a_step and second.work_of_a_step:
+        return differences(first.work_of_a_step, second.work_of_a_step)
+    return differences(first.workload, second.workload)
+
+
 def describe_differences(differences: Differences) -> str:
     return ", ".join(f"{name_of_flag(name)} {a} and {b}" for name, (a, b) in differences.items())
 
@@ -145,6 +152,7 @@ def _side(run: Run, summary: Summary) -> Side:
         perf=own.perf,
         std_percent=own.std_percent,
         rates=summary.rates,
+        num_envs=summary.settings.workload.get("num_envs"),
         fail=own.fail,
         devices=perf_by_device(run),
         fewest_devices=min(len(perf_by_device(repeat)) for repeat in run.repeats),
@@ -220,14 +228,12 @@ def _phase_changes(first: Summary, second: Summary) -> dict[str, PhaseChange]:
     return changes
 
 
-def _refusal(unlike: Differences, summaries: Sequence[Summary]) -> Refused:
+def _refusal(unlike: Differences) -> Refused:
     advice = "Pass --allow-different-workloads to compare them anyway"
     if "num_envs" in unlike:
-        resources = [summary.settings.resources for summary in summaries]
-        budgets = {own and own.cpu_budget for own in resources}
         advice = (
-            ("The env count follows each machine's CPU budget. " if len(budgets) > 1 else "")
-            + "Run the fixed workload on both (`make fixed`, configs/fixed.yaml), or pass "
-            "--allow-different-workloads to compare them anyway"
+            "Env counts may differ only if both runs recorded that theirs followed the CPUs. Run "
+            "the default workload on both, or the fixed one (`make fixed`, configs/fixed.yaml), or "
+            "pass --allow-different-workloads to compare them anyway"
         )
     return Refused(f"the workloads differ: {describe_differences(unlike)}. {advice}")

@@ -6,7 +6,8 @@ from typing import Any
 from ppo_atari.config import command_line
 from ppo_atari.config.options import flag
 from ppo_atari.config.roles import Needs, Role
-from ppo_atari.config.training_flags import TrainingFlags, flags_marked
+from ppo_atari.config.training import BatchShape
+from ppo_atari.config.training_flags import UNROLLS_PER_STEP, TrainingFlags, as_stored, flags_marked
 from ppo_atari.errors import Refused
 from ppo_atari.report.data_log import DataLog
 from ppo_atari.report.process import Process
@@ -40,6 +41,16 @@ class Settings:
         return asked | {"world_size": self.world_size}
 
     @property
+    def work_of_a_step(self) -> dict[str, Any] | None:
+        """The workload without the counts that follow the CPUs. None unless they were left to."""
+        flags, work = self.flags, self.workload
+        if not (flags and self.resources and self.resources.envs_follow_cpus):
+            return None
+        envs, minibatches = work.pop("num_envs") or 1, work.pop("num_minibatches")
+        batch = BatchShape(envs, flags.num_steps, minibatches, flags.algorithm in UNROLLS_PER_STEP)
+        return work | {"minibatch_size": batch.minibatch_size}
+
+    @property
     def engine(self) -> str | None:
         """With its switches. None where it was not one of ours."""
         if self.flags is None or self.resources is None:
@@ -66,7 +77,7 @@ def settings_of_process(process: Process, benchmark: str) -> Settings:
     }
     versions = {name: str(number) for name, number in logged.items() if number is not None}
     if process.output and result:
-        flags = parsed(result.config, TrainingFlags, process.output.path / RESULT_FILE)
+        flags = as_stored(parsed(result.config, TrainingFlags, process.output.path / RESULT_FILE))
         versions |= result.versions
         return Settings(flags, result.resources, result.machine, versions, result.flop_per_step)
     old_flags = _torchatari_flags(log) if benchmark.startswith("torchatari") else None
@@ -79,7 +90,7 @@ def _torchatari_flags(log: DataLog) -> TrainingFlags | None:
     except Refused:
         return None
     # It left TF32 on for convolutions, as torch does.
-    return replace(TrainingFlags(precision="tf32"), **given)
+    return as_stored(replace(TrainingFlags(precision="tf32"), **given))
 
 
 def _machine_in(process: Process, log: DataLog) -> Machine:

@@ -36,8 +36,15 @@ def _join(summary: Summary, facts: list[tuple[str, str]], details: str) -> str:
 
 def of_comparison(found: Comparison) -> str:
     sides = {"A": found.a, "B": found.b}
-    runs = [["", "run", "steps/s", "std%", "rates"]] + [
-        [name, side.run, figure(side.perf), figure(side.std_percent), side.rates]
+    runs = [["", "run", "steps/s", "std%", "rates", "envs"]] + [
+        [
+            name,
+            side.run,
+            figure(side.perf),
+            figure(side.std_percent),
+            side.rates,
+            side.num_envs or "-",
+        ]
         for name, side in sides.items()
     ]
     ratio = f"B / A = {figure(found.ratio, '.3f')}"

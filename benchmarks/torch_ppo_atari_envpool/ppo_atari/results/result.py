@@ -26,6 +26,8 @@ class Resources:
     cpu_reason: str | None = None
     cpus: list[int] | None = None
     cpus_shared: bool = False
+    envs_follow_cpus: bool = False
+    """Whether the env count was left to this CPU budget."""
     env_pools: int | None = None
     env_threads: int | None = None
     torch_threads: int | None = None

@@ -42,6 +42,9 @@ class TurningPoint:
 class Sweep:
     flags: list[str]
     points: list[Point]
+    sized_minibatches: bool = False
+    """Whether PPO's minibatches have the default size, and not the unstated count, if `flags`
+    name neither. A sweep is continued as it began."""
 
     @property
     def by_place(self) -> dict[tuple[int, int, int], Point]:

@@ -1,6 +1,7 @@
 """Choosing a device, and what differs between devices."""
 
 import platform
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -67,6 +68,11 @@ def is_accelerator(device: torch.device) -> bool:
 def synchronize(device: torch.device) -> None:
     if is_accelerator(device):
         torch.accelerator.synchronize(device)
+
+
+def beside_other_work(device: torch.device) -> AbstractContextManager[Any]:
+    """What is launched inside does not wait for earlier work, such as a stuck collective."""
+    return torch.Stream(device) if is_accelerator(device) else nullcontext()
 
 
 def pinned_buffer(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

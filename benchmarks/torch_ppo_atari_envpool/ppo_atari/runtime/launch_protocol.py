@@ -16,7 +16,12 @@ VARIABLE = "PPO_ATARI_LAUNCH"
 ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 # The first flag of each pair gives way when the user types the second. A test holds this to the
 # flags' own declarations, which cannot be imported here.
-HIDING = {"--num-iterations": "--total-timesteps", "--num-envs": "--envs-per-cpu"}
+HIDING = {
+    "--num-iterations": "--total-timesteps",
+    "--num-envs": "--envs-per-cpu",
+    "--num-minibatches": "--minibatch-size",
+    "--minibatch-size": "--num-minibatches",
+}
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,6 @@ from ppo_atari.training.resume import refuse_conflicts
 from ppo_atari.util.file_reading import parsed
 from ppo_atari.util.locked_folder import LockedFolder
 
-CHECKPOINT_EVERY = 50  # Unless the flag is given.
-
 
 def start_or_continue(config: Config, launcher: LauncherInfo) -> tuple[Config, StoredResult | None]:
     """The flags to run with, and the result of a run that is over and has no checkpoint.
@@ -40,7 +38,8 @@ def start_or_continue(config: Config, launcher: LauncherInfo) -> tuple[Config, S
         return replace(config, output_dir=folder), result
     if launcher.rank == 0 and (folder / RESULT_FILE).exists() and not _has_trained(folder):
         _clear_false_start(folder)
-    return replace(config, checkpoint_every=config.checkpoint_every or CHECKPOINT_EVERY), None
+    # It needs checkpoints, whatever the workload says.
+    return replace(config, checkpoint_every=config.checkpoint_every or None), None
 
 
 def _has_trained(folder: Path) -> bool:

@@ -33,6 +33,8 @@ def carry_over(folder: Path, run: LiveRun, counters: RunCounters) -> None:
         stored.workload_changes,
         stored.earlier_lengths,
     )
+    if record.resources.cpu_budget == stored.resources.cpu_budget:
+        record.resources.envs_follow_cpus = stored.resources.envs_follow_cpus
     after = record.earlier_rates[-1].last_iteration if record.earlier_rates else 0
     measured = [
         x for x in _logged(folder, counters.iterations) if x.iteration > after and not x.warmup

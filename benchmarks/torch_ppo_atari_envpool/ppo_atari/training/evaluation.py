@@ -142,10 +142,13 @@ def _save_video(path: Path, content: bytes) -> None:
 def _newest_file(path: Path) -> Path:
     if not path.is_dir():
         return path
-    saved = [file for name in (MODEL_FILE, CHECKPOINT_FILE) if (file := path / name).exists()]
-    saved = saved or sorted([*path.glob(f"*/{MODEL_FILE}"), *path.glob(f"*/D*/{MODEL_FILE}")])
+    names = (MODEL_FILE, CHECKPOINT_FILE)
+    saved = [file for name in names if (file := path / name).exists()]
+    saved = saved or [
+        x for name in names for at in ("*", "*/D*") for x in path.glob(f"{at}/{name}")
+    ]
     if not saved:
         raise Refused(f"{path} holds neither {MODEL_FILE} nor {CHECKPOINT_FILE}: give such a file")
-    if len({file.parent for file in saved}) > 1:
-        raise Refused(f"{path} holds {len(saved)} models: give one, such as {saved[0]}")
+    if len(folders := sorted({file.parent for file in saved})) > 1:
+        raise Refused(f"{path} holds {len(folders)} models: give one, such as {folders[0]}")
     return max(saved, key=lambda file: file.stat().st_mtime)

@@ -1,7 +1,8 @@
 """All that a run keeps: its observers, its checkpoints, its model, and how it ended."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,18 +16,20 @@ from ppo_atari.record.wandb import WeightsAndBiases
 from ppo_atari.results.counters import RunCounters
 from ppo_atari.results.files import CHECKPOINT_FILE, MODEL_FILE, VIDEO_FILE
 from ppo_atari.results.iteration import Iteration
-from ppo_atari.runtime.device import is_out_of_memory
+from ppo_atari.runtime.device import beside_other_work, is_out_of_memory, synchronize
 from ppo_atari.runtime.signals import Check, StopRequest
 from ppo_atari.training.checkpoint import Checkpoint, Model, checkpoint_bytes, model_bytes
 from ppo_atari.training.evaluation import record_game
 from ppo_atari.util.file_writing import WriteFailed
 
+SECONDS_BETWEEN_CHECKPOINTS = 600  # Unless --checkpoint-every is given.
+
 
 class Recorder:
     """On any rank but the first it only keeps the record up to date.
 
-    With checkpoints on, it holds a copy of the last finished iteration's state. A signal can come
-    in the middle of an update, and the run does not wait for that to end.
+    It holds a snapshot of the last finished iteration's state, because a signal can come in the
+    middle of an update, and the run does not wait for that to end.
     """
 
     def __init__(
@@ -38,7 +41,8 @@ class Recorder:
         resumed: Checkpoint | None,
     ) -> None:
         self.run, self.counters, self._spec = run, counters, spec
-        self._unsaved: Checkpoint | None = None
+        self._unsaved: Callable[[], Checkpoint] | None = None
+        self._saved_at = time.perf_counter()
         self._has_ended = False
         self._lock = threading.RLock()  # Another thread ends a run that is stuck.
         run.record.count(counters, run.config.target_return)
@@ -55,7 +59,7 @@ class Recorder:
             for observer in self._observers:
                 observer.start(self.run)
             # Saving now makes a run resumable from its first moment, and counts the restart.
-            self._copy_state(engine)
+            self._take_snapshot(engine)
             self._save_checkpoint()
 
     def follow(self, iterations: Iterable[Iteration], engine: Engine) -> None:
@@ -65,8 +69,8 @@ class Recorder:
                 self.run.record.count(self.counters, config.target_return)
                 for observer in self._observers:
                     observer.iteration(iteration)
-                self._copy_state(engine)
-                if self.counters.iterations % (config.checkpoint_every or 1) == 0:
+                self._take_snapshot(engine)
+                if self._checkpoint_is_due():
                     self._save_checkpoint()
 
     def save_final(self, engine: Engine) -> None:
@@ -121,28 +125,34 @@ class Recorder:
         record.error = str(error) or type(error).__name__
         record.diverged = isinstance(error, Diverged)
         if not record.diverged:
-            with suppress(OSError, RunFailed):
+            with suppress(OSError, RuntimeError, MemoryError):  # The device may be what failed.
                 self._save_checkpoint()
         for observer in self._observers:
             with suppress(OSError, RunFailed):
                 observer.finish(self.run)
 
-    def _copy_state(self, engine: Engine) -> None:
-        if self._folder and self.run.config.checkpoint_every:
-            self._unsaved = Checkpoint(
-                config=self._spec.config,
-                spaces=self._spec.envs.spaces,
-                engine=engine.state(),
-                counters=replace(self.counters),
-                world_size=self._spec.ranks.count,
-                log_sizes=self._folder.log_sizes(),
-            )
+    def _take_snapshot(self, engine: Engine) -> None:
+        if not self._folder or self.run.config.checkpoint_every == 0:
+            return
+        spec, state = self._spec, engine.snapshot()
+        counters, log_sizes = replace(self.counters), self._folder.log_sizes()
+        synchronize(spec.device)  # Another stream will read it.
+        self._unsaved = lambda: Checkpoint(
+            spec.config, spec.envs.spaces, state(), counters, spec.ranks.count, log_sizes
+        )
+
+    def _checkpoint_is_due(self) -> bool:
+        if every := self.run.config.checkpoint_every:
+            return self.counters.iterations % every == 0
+        return time.perf_counter() >= self._saved_at + SECONDS_BETWEEN_CHECKPOINTS
 
     def _save_checkpoint(self) -> None:
         if self._folder and self._unsaved:
+            with beside_other_work(self._spec.device):
+                checkpoint = self._unsaved()
             self._folder.sync()
-            self._folder.write(CHECKPOINT_FILE, checkpoint_bytes(self._unsaved))
-            self._unsaved = None
+            self._folder.write(CHECKPOINT_FILE, checkpoint_bytes(checkpoint))
+            self._unsaved, self._saved_at = None, time.perf_counter()
 
 
 @contextmanager

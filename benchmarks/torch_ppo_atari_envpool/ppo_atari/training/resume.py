@@ -9,6 +9,7 @@ from typing import Any
 from ppo_atari.config import Config, ResolvedConfig
 from ppo_atari.config.options import describe, flag
 from ppo_atari.config.roles import FREE_ON_RESUME, Hides, Needs, Role
+from ppo_atari.config.training import minibatches_nearest
 from ppo_atari.config.training_flags import flags_marked
 from ppo_atari.envs import games
 from ppo_atari.errors import Refused
@@ -33,7 +34,7 @@ def continued(config: Config, launcher: LauncherInfo) -> tuple[Config, Checkpoin
     if not (folder / CHECKPOINT_FILE).exists():
         raise Refused(
             f"--resume {folder} holds no {CHECKPOINT_FILE}: give the output folder of a run that "
-            "had --checkpoint-every"
+            "saved one, which --checkpoint-every 0 does not"
         )
     if (other := config.output_dir) and other.resolve() != folder.resolve():
         raise Refused(f"--output-dir {other}: a resumed run stays in {folder}; drop the flag")
@@ -55,6 +56,8 @@ def continued(config: Config, launcher: LauncherInfo) -> tuple[Config, Checkpoin
         changes |= {name: getattr(Config, name) for name in flags_marked(Needs.FAST_ENGINE)}
     changes |= {name: given[name] for name in flags_marked(*FREE_ON_RESUME) if name in given}
     changes |= {"resume": folder, "output_dir": folder}
+    if changes.get("checkpoint_every") == 0:  # The one that is there must not fall behind the logs.
+        changes["checkpoint_every"] = None
     return replace(checkpoint.config, **changes), checkpoint
 
 
@@ -84,6 +87,7 @@ def refuse_conflicts(given: Mapping[str, Any], saved: Config, world_size: int) -
     for name in flags_marked(Role.WORKLOAD, Role.LEARNING):
         if name in given and not _agrees(name, given, saved, world_size):
             had = "none" if getattr(saved, name) is None else getattr(saved, name)
+            had = f"--num-minibatches {saved.num_minibatches}" if name == "minibatch_size" else had
             conflicts.append(f"{flag(name)} {given[name]} (the checkpoint has {had})")
     if conflicts:
         asked = "--auto-resume" if given.get("auto_resume") else "--resume"
@@ -119,6 +123,9 @@ def _agrees(name: str, given: Mapping[str, Any], saved: Config, world_size: int)
     value = given[name]
     is_hidden = any(given.get(hiding) for hiding in flags_marked(Hides(name)))
     was_left_out = value is None and not describe(ResolvedConfig)[name].kind.optional
+    if name == "minibatch_size":
+        batch_size = (saved.num_envs or 1) * saved.num_steps
+        return minibatches_nearest(batch_size, value) == saved.num_minibatches
     if is_hidden or was_left_out or value == getattr(saved, name):
         return True
     if name == "total_timesteps":

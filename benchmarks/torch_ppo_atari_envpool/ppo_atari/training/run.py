@@ -84,11 +84,12 @@ def train(request: TrainingRequest) -> Result:
         architecture = find_architecture(config, envs.spaces, request.custom_network)
         if resumed:
             check_state_fits(resumed.engine, architecture, config.resume)
-        costs = count_costs(architecture)
+        costs, envs_follow_cpus = count_costs(architecture), config.num_envs is None
         config = planning.resolve(
             config, architecture, costs, device, budget, launcher, ranks, most_rates
         )
         run, counters = _describe_run(config, device, budget, ranks, launcher), RunCounters()
+        run.record.resources.envs_follow_cpus = envs_follow_cpus
         run.record.workload_changes = request.workload_changes
         run.record.flop_per_step = costs.flop_per_step(config.update_epochs)
         if resumed and run.folder:

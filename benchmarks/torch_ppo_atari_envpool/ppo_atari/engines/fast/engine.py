@@ -20,6 +20,7 @@ from ppo_atari.engines.base import (
     EngineState,
     Overlap,
     RolloutTimes,
+    Snapshot,
     rollout_bytes,
 )
 from ppo_atari.engines.fast.arrangement import Arrangement, arrange
@@ -100,10 +101,13 @@ class FastEngine(Engine):
             learner.clipped_gradient() * learner.optimiser.clip_divisor
         )
 
-    def state(self) -> EngineState:
+    def snapshot(self) -> Snapshot:
         optimiser, unpack = self.learner.optimiser, self.network.layout.unpack
-        tensors = {name: unpack(flat) for name, flat in optimiser.state.items()}
-        return EngineState(self.network.state(), OptimiserState(tensors, int(optimiser.steps)))
+        weights, steps = self.network.snapshot(), optimiser.steps.clone()
+        moments = {name: flat.clone() for name, flat in optimiser.state.items()}
+        return lambda: EngineState(
+            weights(), OptimiserState({name: unpack(x) for name, x in moments.items()}, int(steps))
+        )
 
     def load(self, state: EngineState) -> None:
         optimiser = self.learner.optimiser

@@ -1,6 +1,8 @@
 """A network whose parameters are views of one flat buffer, and its form for any nn.Module."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.graphs import compiled_if_asked
 from ppo_atari.engines.fast.layout import Layout, ModuleLayout
-from ppo_atari.networks.architecture import Weights, forward, trainable, weights_of
+from ppo_atari.networks.architecture import Weights, forward, on_host, trainable, weights_of
 
 
 class Network(ABC):
@@ -21,8 +23,8 @@ class Network(ABC):
     def load(self, weights: Weights) -> None:
         self.weights.copy_(self.layout.pack(weights))
 
-    def state(self) -> Weights:
-        return self.layout.unpack(self.weights)
+    def snapshot(self) -> Callable[[], Weights]:
+        return partial(self.layout.unpack, self.weights.clone())
 
     def freeze(self, rows: int) -> None:  # noqa: B027
         """Until the next call, `infer` may keep to the present weights, for about so many rows."""
@@ -51,8 +53,8 @@ class ModuleNetwork(Network):
     def load(self, weights: Weights) -> None:
         self._module.load_state_dict(weights)
 
-    def state(self) -> Weights:
-        return weights_of(self._module)
+    def snapshot(self) -> Callable[[], Weights]:
+        return partial(on_host, weights_of(self._module))
 
     def forward(self, frames: Tensor) -> Tensor:
         frames = frames.permute(0, 3, 1, 2)

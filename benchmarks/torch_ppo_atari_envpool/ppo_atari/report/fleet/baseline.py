@@ -8,7 +8,7 @@ from typing import Any
 
 from ppo_atari.config.options import Count
 from ppo_atari.config.roles import Role
-from ppo_atari.config.training_flags import TrainingFlags, flags_marked
+from ppo_atari.config.training_flags import TrainingFlags, as_stored, flags_marked
 from ppo_atari.errors import Refused
 from ppo_atari.report.fleet.yardstick import Yardstick
 from ppo_atari.util.file_reading import check_version, parsed, read_json
@@ -50,7 +50,7 @@ def _completed(flags: dict[str, Any], path: Path) -> dict[str, Any]:
     _refuse_other_keys(flags, [*names, "world_size"], path)
     network = parsed(flags.get("network", TrainingFlags.network), str, path, "'network'")
     # A custom network's name also gives its size.
-    checked = parsed(flags | {"network": network.partition(" ")[0]}, TrainingFlags, path)
+    checked = as_stored(parsed(flags | {"network": network.partition(" ")[0]}, TrainingFlags, path))
     ranks: Any = parsed(flags.get("world_size", 1), Count, path, "'world_size'")
     return {x: getattr(checked, x) for x in names} | {"network": network, "world_size": ranks}
 

@@ -20,7 +20,7 @@ from ppo_atari.results.output_folder import OutputFolder
 log = logging.getLogger(__name__)
 
 # The game and the seed vary within a group, and the rest follow from other flags.
-_NOT_SETTINGS = ("env_id", "seed", "envs_per_cpu", "num_iterations")
+_NOT_SETTINGS = ("env_id", "seed", "envs_per_cpu", "minibatch_size", "num_iterations")
 
 
 @dataclass(frozen=True)
