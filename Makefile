@@ -3,7 +3,21 @@ include benchmarks/torch_ppo_atari_envpool/Makefile
 
 BIN := .venv/bin
 
+define DEVELOPMENT_HELP
+
+Development
+  make test          linters, type checks and tests
+  make lint          linters and type checks
+  make perf          speed beside other trainers, or another commit
+  make perf-gpu      the GPU tests and the speed table, on a GPU
+  make perf-model    the model of a GPU node
+  make check-wheel   build the wheel, and run it in a clean environment
+endef
+
 .PHONY: test lint test-tools perf perf-gpu perf-model check-wheel
+
+help::
+	@:$(info $(DEVELOPMENT_HELP))
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup

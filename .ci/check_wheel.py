@@ -15,9 +15,9 @@ installing = runpy.run_path(str(ROOT / "benchmarks/torch_ppo_atari_envpool/tools
 
 
 def check(scratch: Path) -> None:
-    def run(*command: str | Path) -> None:
+    def run(*command: str | Path, **variables: str) -> None:
         outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        subprocess.run(command, cwd=scratch, env=outside, check=True)
+        subprocess.run(command, cwd=scratch, env=outside | variables, check=True)
 
     installing["check_platform"]()
     run(sys.executable, "-m", "venv", "venv")
@@ -26,8 +26,8 @@ def check(scratch: Path) -> None:
     run(*pip, "wheel", "--no-deps", "--wheel-dir", scratch, ROOT)
     (wheel,) = scratch.glob("*.whl")
     # Without the pack's requirements.in, so that the wheel must bring its own dependencies.
-    for step in environment.pip_steps(str(wheel), requirements_file=False):
-        run(*pip, *step)
+    for words, variables in environment.pip_steps(str(wheel), requirements_file=False):
+        run(*pip, *words, **variables)
     command = scratch / "venv" / "bin" / "ppo-atari"
     run(command, "bench", "--base", ".", "--run-name", "run", "--num-iterations", "5")
     report = json.loads(

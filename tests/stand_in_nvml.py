@@ -42,6 +42,10 @@ class Library:
         text.value = b"580.65.06"
         return pynvml.NVML_SUCCESS
 
+    def nvmlSystemGetCudaDriverVersion(self, version):
+        version._obj.value = 12040
+        return pynvml.NVML_SUCCESS
+
     def nvmlDeviceGetHandleByUUID(self, uuid, _handle):
         return pynvml.NVML_SUCCESS if uuid.value == b"GPU-1" else pynvml.NVML_ERROR_NOT_FOUND
 

@@ -18,9 +18,13 @@ installing, entries, monitor = (
     SimpleNamespace(**runpy.run_path(str(Path(__file__).parent / "tools" / f"{name}.py")))
     for name in ("installing", "milabench_entry", "process_monitor")
 )
+entries.spare_other_processes(commands)
 
 
 class PpoAtari(Package):
+    config: dict[str, Any]
+    spares_other_processes = True
+
     @property
     def argv(self) -> Any:
         return entries.flags_that_run(super().argv)
@@ -35,9 +39,9 @@ class PpoAtari(Package):
                 return
             own.mark("prepare", False)
             extra = entries.site_pip_arguments(self.config, option, own.note_path("site.txt"))
-            for step in own.pip_steps(*extra):
-                pip = commands.CmdCommand(self, own.python, "-m", "pip", *step)
-                await pip.execute("install", with_gpu_warden=False)
+            for words, variables in own.pip_steps(*extra):
+                pip = commands.CmdCommand(self, own.python, "-m", "pip", *words, env=variables)
+                await pip.execute("install")
                 self._check_last_process("pip")
             own.installed()
 
@@ -47,6 +51,7 @@ class PpoAtari(Package):
             self._check_last_process("prepare.py")
 
     def build_run_plan(self) -> Any:
+        self.config = entries.named_for_its_flags(self.config, super().argv)
         script = super().build_run_plan()
         if self.config["plan"]["method"] != "njobs":
             return script
@@ -107,6 +112,10 @@ class AllNodes(commands.ForeachNode):
             torchrun.node_rank, torchrun.is_over_ssh = rank, not ssh.is_local()
             torchrun.pack.phase = "run"
         return nodes
+
+    def commands(self) -> Any:
+        for pack, argv, options in super().commands():
+            yield pack, argv, {**options, "stdin": entries.standard_input(pack.config)}
 
 
 __pack__ = PpoAtari

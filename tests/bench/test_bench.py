@@ -69,6 +69,7 @@ def test_make_single_without_milabench_emits_what_milabench_needs(run, spawn):
     keys = {key for data in events_in(log_of(0)) for key in data}
     assert {"loss", "progress", "gpudata", "cpudata"} <= keys
     assert events_in(log_of(0), "stop") == events_in(log_of(0), "error") == []
+    assert "Running without milabench" in said
     assert "milabench did not run this" in said
     least = 33 * 16 / result_in(RUN / NAME / "D0")["limit"]["steps_per_second"]
     assert f"the run needs at least {timedelta(seconds=round(least))}" in said
@@ -89,6 +90,10 @@ def test_an_entrys_voir_options_and_variables_apply_and_the_log_holds_the_flags_
     assert result_in("my out/D0")["resources"]["cpu_source"] == "MILABENCH_CPU_TOTAL_COUNT"
     command = events_in(log_of(0), "start")[0]["command"]
     assert [word for word in command if word.startswith("--num-envs")] == ["--num-envs=2"]
+    (entry,) = events_in(log_of(0), "config")
+    assert (entry["name"].startswith(f"{NAME}-changed-"), entry["weight"]) == (True, 0)
+    for select in (NAME, entry["name"]):
+        assert strict(run("report", RUN, "--json", "--select", select).out)["name"] == entry["name"]
     assert f"{NAME} was changed: --num-envs from 128 to 2, --num-steps" in run("report", RUN).out
 
 
@@ -96,6 +101,8 @@ def test_an_entrys_voir_options_and_variables_apply_and_the_log_holds_the_flags_
     ("typed", "changes"),
     [
         ("--num-iterations 5 --output-dir a --no-probe --num_envs=128", {}),
+        ("--env-id breakout --update-epochs 4", {}),
+        ("--env-id pong", {"env_id": ["Breakout-v5", "Pong-v5"]}),
         ("--precision fp32", {"precision": ["tf32", "fp32"]}),
         ("--envs-per-cpu 2", {"num_envs": [128, None], "envs_per_cpu": [None, 2]}),
         ("--minibatch-size 64", {"num_minibatches": [16, None], "minibatch_size": [256, 64]}),

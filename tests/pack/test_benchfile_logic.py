@@ -1,6 +1,7 @@
 """What benchfile.py decides, without milabench."""
 
 import asyncio
+import os
 import runpy
 import shlex
 import signal
@@ -112,9 +113,9 @@ def test_it_loads_where_nothing_is_installed(spawn):
     assert "milabench entry" in spawn(sys.executable, "-I", "-S", "-c", script, *tools).succeeds()
 
 
-def test_torchrun_meets_on_loopback_or_at_the_first_node():
+def test_torchrun_meets_in_a_file_or_at_the_first_node():
     alone = entries.torchrun(ENTRY | {"devices": [0, 1, 2]}, options(), ["first"], 0)
-    assert {"--nproc-per-node=3", "--rdzv-endpoint=127.0.0.1:0"} <= set(alone)
+    assert {"--nproc-per-node=3", "--rdzv-conf=store_type=file"} <= set(alone)
     second = entries.torchrun(ENTRY, options(torchrun__port=1234), ["first", "second"], 1)
     assert {"--nnodes=2", "--node-rank=1", "--master-addr=first", "--master-port=1234"} <= set(
         second
@@ -125,13 +126,45 @@ def test_torchrun_meets_on_loopback_or_at_the_first_node():
 def test_a_nodes_command_carries_its_directory_and_variables(spawn, monkeypatch, tmp_path, ssh):
     monkeypatch.setenv("NCCL_IB_HCA", "=mlx5_0 {a}")
     (folder := tmp_path / "it's my pack").mkdir()
-    entry = ENTRY | {"definition": str(folder), "env": {"MINE": "auto"}}
+    entry = ENTRY | {"definition": str(folder), "env": {"MINE": "auto 'secret' $(id)"}}
     command = ["sh", "-c", 'echo "$PWD|$NCCL_IB_HCA|$MINE|$TOLD|$0"', "a  b"]
     words = entries.self_contained(command, entry, {"TOLD": "1"}, is_over_ssh=bool(ssh))
     as_milabench_runs_them = [expressions.resolve(word, "") for word in words]
-    assert (
-        spawn(*ssh, *as_milabench_runs_them).succeeds() == f"{folder}|=mlx5_0 {{a}}|auto|1|a  b\n"
-    )
+    assert "secret" not in " ".join(words)
+    with os.fdopen(entries.standard_input(entry)) as variables:
+        said = spawn(*ssh, *as_milabench_runs_them, stdin=variables).succeeds()
+    assert said == f"{folder}|=mlx5_0 {{a}}|auto 'secret' $(id)|1|a  b\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "keeps_its_name"),
+    [("", True), ("--env-id breakout --seed 2", True), ("--env-id Pong-v5", False), ("--x", False)],
+)
+def test_a_changed_workload_has_another_name_and_no_weight(monkeypatch, typed, keeps_its_name):
+    monkeypatch.setenv("PPO_ATARI_ARGS", typed)
+    entry = ENTRY | {"weight": 1, "dirs": {"venv": sys.prefix}}
+    named = entries.named_for_its_flags(entry, ["--env-id", "Breakout-v5"])
+    assert (named["name"] == "ppo", named["weight"]) == (keeps_its_name, keeps_its_name)
+
+
+@pytest.mark.parametrize(
+    ("is_ours", "by_make", "kills"),
+    [(True, False, False), (False, True, False), (False, False, True)],
+)
+def test_milabench_is_told_to_kill_no_process_on_a_gpu(monkeypatch, is_ours, by_make, kills):
+    commands = SimpleNamespace(execute_command=lambda _, with_gpu_warden=True: with_gpu_warden)
+    for _entry in range(2):  # milabench runs the benchfile once for each.
+        entries.spare_other_processes(commands)
+    if by_make:
+        monkeypatch.setenv(entries.STARTED_BY_MAKE, "1")
+    pack = SimpleNamespace(spares_other_processes=True) if is_ours else object()
+    assert commands.execute_command(SimpleNamespace(packs=lambda: [pack])) == kills
+
+
+def test_make_refuses_a_milabench_that_cannot_be_told(monkeypatch):
+    monkeypatch.setenv(entries.STARTED_BY_MAKE, "1")
+    with pytest.raises(SystemExit, match="may kill other processes"):
+        entries.spare_other_processes(SimpleNamespace(execute_command=lambda _: None))
 
 
 def test_the_sites_pip_settings_become_arguments():

@@ -1,4 +1,5 @@
 import platform
+import re
 import runpy
 import sys
 
@@ -26,16 +27,39 @@ def test_an_unsupported_platform_stops_the_install(owner, name, value, said):
         installing["check_platform"]()
 
 
-def test_one_setting_picks_another_torch_and_is_remembered(tmp_path, monkeypatch):
-    monkeypatch.setenv("PPO_ATARI_TORCH", "2.11.0 file:///wheels")
+def test_one_setting_picks_another_torch_and_is_remembered_without_its_url(tmp_path, monkeypatch):
+    url = "https://me:secret@example.invalid/secret/wheels?token=secret"
+    monkeypatch.setenv("PPO_ATARI_TORCH", f"2.11.0 {url}")
     environment = installing["Environment"](tmp_path)
-    *_, torch_step, rest = environment.pip_steps()
-    assert torch_step == ["install", "torch==2.11.0", "--index-url", "file:///wheels"]
-    assert str(environment.note_path("constraints.txt")) in rest
-    assert "\ntorch==2.11.0\n" in environment.read("constraints.txt")
+    steps = _, torch_step, rest = environment.pip_steps()
+    assert torch_step == (["install", "--quiet", "torch==2.11.0"], {"PIP_INDEX_URL": url})
+    assert str(environment.note_path("constraints.txt")) in rest.words
     environment.installed()
+    written = [path.read_text() for path in tmp_path.glob("*/*")]
+    assert "secret" not in repr([written, [step.words for step in steps]])
+
+    monkeypatch.setenv("PPO_ATARI_TORCH", f"2.11.0 {url.replace('me:secret', 'me:new')}")
+    assert len(installing["Environment"](tmp_path).pip_steps()) == 2  # Nothing is uninstalled.
     monkeypatch.delenv("PPO_ATARI_TORCH")
-    assert installing["Environment"](tmp_path).pip_steps() == [torch_step, rest]
+    for note in (environment.read("torch"), f"2.11.0 {url}"):  # Earlier releases kept the URL.
+        environment.write("torch", note)
+        assert installing["Environment"](tmp_path).pip_steps() == [rest]
+        assert "\ntorch==2.11.0\n" in environment.read("constraints.txt")
+
+
+def test_a_choice_of_torch_that_is_refused_is_not_repeated(tmp_path, monkeypatch):
+    monkeypatch.setenv("PPO_ATARI_TORCH", "me:secret@example.invalid")
+    with pytest.raises(InstallError, match="give a torch version") as refusal:
+        installing["Environment"](tmp_path)
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("folder", [ROOT, PACK], ids=["root", "pack"])
+def test_a_bare_make_lists_the_targets_and_runs_none(spawn, folder):
+    listed = re.findall(r"(?m)^  make (\S+)", spawn("make", "PYTHON=false", cwd=folder).succeeds())
+    makefiles = "".join((place / "Makefile").read_text() for place in {folder, PACK})
+    targets = " ".join(re.findall(r"(?m)^\.PHONY: (.*)", makefiles)).split()
+    assert set(listed) == set(targets) - {"help", "test-tools"}
 
 
 def test_a_milabench_that_is_not_there_fails_the_target(spawn):

@@ -70,13 +70,14 @@ def milabench_run(spawn, folder, monkeypatch):
 
 @pytest.fixture
 def row(spawn, run):
-    """The one row of milabench's report, which ours must equal."""
+    """The run's row of milabench's report, which ours must equal."""
 
     def row(folder, config=ROOT / "dev.yaml"):
         table = spawn(MILABENCH, "report", "--runs", folder, "--config", config).succeeds()
-        header, cells = (re.split(r"\s*\|\s*", x) for x in table.splitlines() if " | " in x)
-        theirs = {name: cells[header.index(name)].rstrip("%") for name in COLUMNS}
+        header, *rows = (re.split(r"\s*\|\s*", x) for x in table.splitlines() if " | " in x)
         ours = strict(run("report", folder, "--json").out)
+        (cells,) = (cells for cells in rows if cells[0].strip() == ours["name"])
+        theirs = {name: cells[header.index(name)].rstrip("%") for name in COLUMNS}
         for name, text in theirs.items():
             expected = 0 if text == "nan" else float(text)
             assert (ours[name] or 0) == pytest.approx(expected, abs=0.06), (name, table)
@@ -118,8 +119,13 @@ def test_the_suites_entries_run_after_they_have_been_resolved(
     assert strict(run("report", folder, "--json").out)["rates"] == 20
 
 
-def test_a_second_install(spawn):
-    spawn("make", "install", cwd=PACK).succeeds(1800)
+def test_make_ends_no_other_process_that_uses_a_gpu(spawn, monkeypatch):
+    neighbour = spawn("sleep", "600")
+    monkeypatch.setenv("STAND_IN_GPU_USER", str(neighbour.popen.pid))
+    for target in ("install", "single"):
+        said = spawn("make", target, f"ARGS={shlex.join(QUICK)}", cwd=ROOT).succeeds(1800)
+    assert f"Running through {MILABENCH}" in said
+    assert neighbour.popen.poll() is None
 
 
 @pytest.mark.parametrize(
@@ -139,6 +145,7 @@ def test_the_report_has_one_row_with_fail_0(milabench_run, row, folder):
     milabench_run(ROOT / "dev.yaml", words(SMALL)).succeeds()
     found = row(folder)
     assert (found["fail"], found["n"], found["rates"]) == (0, 1, 30)
+    assert found["name"].startswith(f"{NAME}-changed-")
 
 
 def test_repeats(milabench_run, row, run, folder):
@@ -188,7 +195,7 @@ def test_each_workload_runs(milabench_run, row, folder, name):
     assert row(folder, config)["fail"] == 0
 
 
-def test_two_nodes(spawn, row, monkeypatch):
+def test_two_nodes(spawn, row, milabench_run, folder, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     monkeypatch.setenv("PATH", f"{STAND_INS}:{os.environ['PATH']}")
@@ -208,6 +215,15 @@ def test_two_nodes(spawn, row, monkeypatch):
     assert result_in("my {out}")["status"] == "ok"
     found = row(re.search(r"(?m)^Folder +(.*)", said)[1], PACK / "configs" / "nodes.yaml")
     assert (found["fail"], found["workload"]["world_size"]) == (0, 2)
+
+    Path("a.yaml").write_text(
+        f"include: [{PACK / 'configs/nodes.yaml'}]\n"
+        f"{NAME}-nodes: {{env: {{MILABENCH_CPU_RESERVED_CORES: '1', KEY: hunter2}}}}"
+    )
+    said = milabench_run(Path("a.yaml").absolute(), QUICK, "--system", "system.yaml").succeeds()
+    assert "less 1 reserved" in said
+    starts = [events_in(log, "start") for log in folder.glob("*.data")]
+    assert (len(starts), "hunter2" in repr(starts)) == (2, False)
 
 
 def test_milabench_reads_a_folder_of_bench(run, row):

@@ -200,3 +200,11 @@ def test_any_value_in_a_result_is_read_or_gets_a_message(run, value, data):
     path.write_text(json.dumps(result))
     assert run("report", "odd", status=None).status in (0, 2)
     assert run("compare", "odd", FORMAT_1 / "run", "--json", status=None).status in (0, 2)
+
+
+@pytest.mark.parametrize("reached", [True, False])
+def test_a_missed_target_fails_the_check(run, reached):
+    target = {"return": 6, "reached": reached, "steps": 9, "seconds": 1}
+    folder = output_folder("out", steady(100), status="ok", target=target)
+    said = run("report", folder, "--check", status=int(not reached)).err
+    assert ("missed its target" in said) != reached

@@ -51,9 +51,10 @@ def test_two_ranks_give_the_update_of_one_process_on_the_joined_batch(simulators
         assert relative_error(flat(first.weights) - start, alone.flat() - start) < 0.02
 
 
-def test_rank_0_emits_the_totals_and_target_kl_is_agreed(run):
-    flags = words(SHORT, precision="fp32", update_epochs=4, target_kl=1e-9, max_episode_steps=5)
-    run(
+def test_bench_listens_only_on_loopback_and_rank_0_emits_the_totals(fork, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "a-clusters-own")
+    flags = words(ENDLESS, precision="fp32", update_epochs=4, target_kl=1e-9, max_episode_steps=5)
+    child = fork(
         "bench",
         "--config=gpus",
         "--processes=2",
@@ -63,8 +64,13 @@ def test_rank_0_emits_the_totals_and_target_kl_is_agreed(run):
         *flags,
     )
     out = Path("base/runs/run/torch_ppo_atari_envpool-gpus")
+    child.until(lambda: has_iterations(out, 3))
+    sockets = [one for process in child.family() for one in process.net_connections()]
+    assert {one.laddr.ip for one in sockets if one.status == "LISTEN"} == {"127.0.0.1"}
+    child.signal(signal.SIGTERM)
+    assert child.wait() == 143
     lines, result = lines_in(out), result_in(out)
-    assert (result["steps"], result["resources"]["world_size"]) == (96, 2)
+    assert (result["steps"], result["resources"]["world_size"]) == (32 * len(lines), 2)
     assert all(line["phases"]["communication"] > 0 and line["epochs"] == 1 for line in lines)
     assert [data["rate"] for data in rates_in(f"{out}.0.data")] == [
         32 / x["seconds"] for x in lines[1:]

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 PACK = Path(__file__).resolve().parents[1]
 TORCH_VARIABLE = "PPO_ATARI_TORCH"
@@ -37,6 +38,29 @@ def check_platform() -> None:
         )
 
 
+class PipStep(NamedTuple):
+    words: list[str]
+    """Arguments for `python -m pip`."""
+    variables: dict[str, str]
+
+
+def _choice_of_torch(text: str) -> tuple[str, str | None]:
+    """What is remembered of it, and its index. A URL may hold a token, so only a digest is kept."""
+    pattern = r"(\d[\w.+*]*)?\s*(?:((?:https?|file)://\S+)|from [0-9a-f]{12})?"
+    if not (choice := re.fullmatch(pattern, text.strip())):
+        raise InstallError(f"{TORCH_VARIABLE}: give a torch version, an index URL, or both")
+    version, index = choice.groups()
+    if not index:
+        return text.strip(), None
+    place = re.sub(r"//[^/]*@|\?.*", "", index)  # A new password does not make it another index.
+    digest = hashlib.sha256(place.encode()).hexdigest()[:12]
+    return f"{version or _tested_torch()} from {digest}", index
+
+
+def _tested_torch() -> str:
+    return str(re.findall(r"(?m)^torch==(\S+)", (PACK / "constraints.txt").read_text())[0])
+
+
 class Environment:
     """A virtual environment, and the notes in it of which phases have succeeded there."""
 
@@ -44,8 +68,11 @@ class Environment:
         self.folder = folder
         self.python = str(folder / "bin" / "python")
         self._notes = folder / "ppo_atari_notes"
-        self.torch = os.environ.get(TORCH_VARIABLE, self.read("torch")).strip()
+        self._index: str | None = None
+        self.torch = self._installed_torch = _choice_of_torch(self.read("torch"))[0]
         """The user's choice of torch, which is remembered until the variable is set again."""
+        if TORCH_VARIABLE in os.environ:
+            self.torch, self._index = _choice_of_torch(os.environ[TORCH_VARIABLE])
 
     def note_path(self, note: str) -> Path:
         return self._notes / note
@@ -70,33 +97,25 @@ class Environment:
         yield
         self.mark(phase, True)
 
-    def pip_steps(self, *requirements: str, requirements_file: bool = True) -> list[list[str]]:
-        """Arguments for `python -m pip`. pip, unlike uv, honours a site's wheelhouse."""
-        version, index = self._torch_choice()
+    def pip_steps(self, *requirements: str, requirements_file: bool = True) -> list[PipStep]:
+        """pip, unlike uv, honours a site's wheelhouse."""
+        torch = f"torch=={self.torch.partition(' ')[0] or _tested_torch()}"
         constraints = (PACK / "constraints.txt").read_text()
-        self.write("constraints.txt", re.sub(r"(?m)^torch==.*$", f"torch=={version}", constraints))
+        self.write("constraints.txt", re.sub(r"(?m)^torch==.*$", torch, constraints))
         install = ["install", "-c", str(self.note_path("constraints.txt"))]
         steps = []
-        if self.torch != self.read("torch"):  # pip takes one build of a version for any other.
-            steps.append(["uninstall", "--yes", "torch"])
-        if index:
-            steps.append(["install", f"torch=={version}", "--index-url", index])
+        if self.torch != self._installed_torch:  # pip takes one build of a version for any other.
+            steps.append(PipStep(["uninstall", "--yes", "torch"], {}))
+        if self._index:  # Off the command line, and quiet, or pip would print it.
+            steps.append(PipStep(["install", "--quiet", torch], {"PIP_INDEX_URL": self._index}))
         if requirements_file:
             install += ["-r", str(PACK / "requirements.in")]
-        return [*steps, [*install, *requirements]]
+        return [*steps, PipStep([*install, *requirements], {})]
 
     def installed(self) -> None:
+        self._installed_torch = self.torch
         self.write("torch", self.torch)
         self.mark("install", True)
-
-    def _torch_choice(self) -> tuple[str, str | None]:
-        choice = re.fullmatch(r"(\d[\w.+*]*)?\s*((?:https?|file)://\S+)?", self.torch)
-        if not choice:
-            raise InstallError(
-                f"{TORCH_VARIABLE}={self.torch!r}: give a torch version, an index URL, or both"
-            )
-        tested = re.findall(r"(?m)^torch==(\S+)", (PACK / "constraints.txt").read_text())[0]
-        return choice[1] or tested, choice[2]
 
     def _fingerprint(self) -> str:
         files = [(PACK / name).read_text() for name in ("requirements.in", "constraints.txt")]

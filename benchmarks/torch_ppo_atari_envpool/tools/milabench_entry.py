@@ -2,23 +2,54 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import json
 import os
 import runpy
 import shlex
+import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+PACK = Path(__file__).absolute().parents[1]
 # By its path, because milabench's interpreter does not have our package's dependencies.
-protocol = runpy.run_path(str(Path(__file__).parents[1] / "ppo_atari/runtime/launch_protocol.py"))
+protocol = runpy.run_path(str(PACK / "ppo_atari/runtime/launch_protocol.py"))
 
 Entry = Mapping[str, Any]
 Option = Callable[..., Any]
 """milabench's `option(name, type, default)`: a setting from its variable or the system file."""
 
 OWN_GROUP = "torch_ppo_atari_envpool"
+STARTED_BY_MAKE = "PPO_ATARI_MAKE"
 _MILABENCHS_DEFAULTS = {"cpu.max": 16, "cpu.min": 2}
 _FOR_EVERY_NODE = ("NCCL_", "TORCH_NCCL_", "RCCL_", "GLOO_", "MILABENCH_CPU_")
+
+
+def spare_other_processes(commands: Any) -> None:
+    """Around each command, milabench kills whatever uses a GPU, unless it is told not to.
+
+    It wraps our plan in one of its own, so the switch is reached where all commands are executed.
+    Other packs' commands keep it, unless one of our make targets has started them.
+    """
+    execute: Any = getattr(commands, "execute_command", lambda: None)
+    if "with_gpu_warden" not in inspect.signature(execute).parameters:
+        if STARTED_BY_MAKE in os.environ:
+            raise SystemExit(
+                "error: this milabench may kill other processes that use a GPU, and has no switch "
+                "for that: use v1.3.2, or run without it, with MILABENCH="
+            )
+        return
+
+    @functools.wraps(execute)
+    def sparing(command: Any, *arguments: Any, **options: Any) -> Any:
+        is_ours = any(hasattr(pack, "spares_other_processes") for pack in command.packs())
+        if is_ours or STARTED_BY_MAKE in os.environ:
+            options["with_gpu_warden"] = False
+        return execute(command, *arguments, **options)
+
+    commands.execute_command = sparing
 
 
 def has_own_environment(entry: Entry) -> bool:
@@ -76,6 +107,28 @@ def flags_that_run(own_flags: Sequence[str]) -> list[str]:
     return list(protocol["overridden"](own_flags, [_literal(word) for word in _typed_flags()]))
 
 
+def named_for_its_flags(entry: Entry, own_flags: Sequence[str]) -> dict[str, Any]:
+    """If `make ARGS=...` changes the workload, it has another name and no weight in the Score."""
+    if not _typed_flags():
+        return dict(entry)
+    told = protocol["LauncherInfo"](typed_flags=_typed_flags(), workload_flags=list(own_flags))
+    answer = subprocess.run(
+        [_python(entry), "-m", "ppo_atari.bench.changes"],
+        cwd=PACK,
+        env=os.environ | told.as_variables(),
+        capture_output=True,
+        check=False,
+    )
+    # Flags that are refused there will fail the run, which must not count against the workload.
+    changes = {"refused": told.typed_flags} if answer.returncode else json.loads(answer.stdout)
+    renamed = {"name": protocol["changed_name"](entry["name"], changes), "weight": 0.0}
+    return {**entry, **(renamed if changes else {})}
+
+
+def _python(entry: Entry) -> str:
+    return str(Path(entry["dirs"]["venv"], "bin", "python").absolute())
+
+
 def _typed_flags() -> list[str]:
     return shlex.split(os.environ.get("PPO_ATARI_ARGS", ""))
 
@@ -98,6 +151,8 @@ def launch_variables(
     """What our process is told. `run_folder` is None in every phase but `run`."""
     told: dict[str, Any] = {
         "gpu_assigned": bool(gpus),
+        "listed_gpus": len(gpus),
+        "slurm_gpus": protocol["slurm_gpus"](os.environ),
         "devices": [str(gpu["device"]) for gpu in gpus],
         "caller_dir": str(Path.cwd()),
         "typed_flags": _typed_flags(),
@@ -105,7 +160,7 @@ def launch_variables(
     }
     if run_folder is not None:
         repeats = [tag for tag in entry["tag"][1:] if tag[:1] == "R" and tag[1:].isdecimal()]
-        output = Path(run_folder, ".".join([entry["name"], *repeats])).absolute()
+        output = Path(run_folder, ".".join([entry["tag"][0], *repeats])).absolute()
         told["output_dir"] = str(output)
         told["warnings"] = list(run_warnings(entry, option, " ".join(own_flags), gpus))
         if "device" in entry:
@@ -125,18 +180,31 @@ def torchrun(entry: Entry, option: Option, addresses: Sequence[str], node_rank: 
         port = option("torchrun.port", int, 29400)
         rendezvous = [f"--nnodes={len(addresses)}", f"--node-rank={node_rank}"]
         rendezvous += [f"--master-addr={addresses[0]}", f"--master-port={port}"]
-    python, ranks = f"{entry['dirs']['venv']}/bin/python", max(1, len(entry.get("devices", [])))
-    return list(protocol["torchrun"](python, ranks, rendezvous))
+    ranks = max(1, len(entry.get("devices", [])))
+    return list(protocol["torchrun"](_python(entry), ranks, rendezvous))
 
 
 def self_contained(
     command: Sequence[object], entry: Entry, own_variables: Mapping[str, str], is_over_ssh: bool
 ) -> list[str]:
-    """ssh carries neither the directory nor the environment, and its words meet a shell."""
+    """ssh carries neither the directory nor the environment, and its words meet a shell.
+
+    The entry's `env:` may hold secrets, so the command reads it from `standard_input`.
+    """
     variables = {
         name: text for name, text in os.environ.items() if name.startswith(_FOR_EVERY_NODE)
     }
-    variables |= {"DATA_FD": "1", "PYTHONUNBUFFERED": "1", **own_variables, **entry.get("env", {})}
+    variables |= {"DATA_FD": "1", "PYTHONUNBUFFERED": "1", **own_variables}
     settings = [f"{name}={value}" for name, value in variables.items()]
-    words = map(str, ["env", "-C", entry["definition"], *settings, *command])
+    reader = ["sh", "-c", 'eval "$(cat)" && exec "$@"', "sh"] if entry.get("env") else []
+    words = map(str, ["env", "-C", entry["definition"], *settings, *reader, *command])
     return [_literal(shlex.quote(word) if is_over_ssh else word) for word in words]
+
+
+def standard_input(entry: Entry) -> int:
+    """A descriptor. milabench closes it, with all others that were opened during a run."""
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "w") as pipe:
+        for name, value in (entry.get("env") or {}).items():
+            print("export", shlex.quote(f"{name}={value}"), file=pipe)
+    return reading

@@ -21,10 +21,9 @@ STOP_SIGNALS = runpy.run_path(str(PACK / "ppo_atari" / "errors.py"))["STOP_SIGNA
 ROOT = PACK.parents[1] if PACK.parent.name == "benchmarks" else PACK.parent
 
 
-def call(*command: str | Path, pythonpath: bool = False) -> int:
+def call(*command: str | Path, **variables: str) -> int:
     """Waits through a signal, and passes it on. The terminal sends SIGINT to the command itself."""
-    extra = {"PYTHONPATH": str(PACK)} if pythonpath else {}
-    process = subprocess.Popen([str(word) for word in command], env={**os.environ, **extra})
+    process = subprocess.Popen([str(word) for word in command], env={**os.environ, **variables})
 
     def pass_on(number: int, _frame: object) -> None:
         if number != signal.SIGINT:
@@ -36,8 +35,8 @@ def call(*command: str | Path, pythonpath: bool = False) -> int:
     return process.wait()
 
 
-def must(what: str, *command: str | Path) -> None:
-    if call(*command):
+def must(what: str, *command: str | Path, **variables: str) -> None:
+    if call(*command, **variables):
         raise InstallError(f"{what} failed: see above")
 
 
@@ -74,6 +73,8 @@ def base_folder() -> Path:
 
 
 class Alone:
+    description = "Running without milabench, from .venv. MILABENCH=path runs through one."
+
     def __init__(self) -> None:
         check_platform()
         if not (ROOT / "pyproject.toml").exists() or (ROOT / "milabench").is_dir():
@@ -86,8 +87,9 @@ class Alone:
             must("creating .venv", sys.executable, "-m", "venv", environment.folder)
         for phase in ("install", "prepare"):
             environment.mark(phase, False)
-        for step in environment.pip_steps("-e", f"{ROOT}[{extra}]" if extra else str(ROOT)):
-            must("pip", environment.python, "-m", "pip", *step, "--quiet")
+        project = f"{ROOT}[{extra}]" if extra else str(ROOT)
+        for words, variables in environment.pip_steps("-e", project):
+            must("pip", environment.python, "-m", "pip", *words, "--quiet", **variables)
         environment.installed()
 
     def ensure_extra(self, extra: str) -> None:
@@ -116,6 +118,7 @@ class Milabench:
                 f"MILABENCH={executable} is not a program: correct it, or set MILABENCH="
             )
         self._executable, self._base = found, base_folder()
+        self.description = f"Running through {found}. MILABENCH= runs without it."
         self.environment = Environment(self._base / "venv" / NAME)
         taken, others = split_flags(("--run-name", "--repeat"))
         os.environ["PPO_ATARI_ARGS"] = shlex.join(others)
@@ -141,11 +144,11 @@ class Milabench:
         self._phase("run", config, f"--run-name={self._name}", *self._repeat, *nodes)
         print(flush=True)
         report = [self.environment.python, "-m", "ppo_atari", "report", "--short", "--check"]
-        return call(*report, self._folder, pythonpath=True)
+        return call(*report, self._folder, PYTHONPATH=str(PACK))
 
     def _phase(self, phase: str, config: Path, *more: str) -> None:
         selection = ["--config", str(config), "--select", PACK.name, "--base", str(self._base)]
-        call(self._executable, phase, *selection, *more)
+        call(self._executable, phase, *selection, *more, PPO_ATARI_MAKE="1")
 
     def _checked(self, phase: str, config: Path) -> None:
         self.environment.mark(phase, False)
@@ -160,6 +163,7 @@ def main(target: str, *extras: str) -> int:
         return 0
     milabench = os.environ.get("MILABENCH", shutil.which("milabench"))
     route = Milabench(milabench) if milabench else Alone()
+    print(route.description, flush=True)
     config = PACK / "configs" / f"{target}.yaml"
     config = config if config.exists() else PACK / "dev.yaml"
     if target == "install" or not route.environment.has("install"):

@@ -8,12 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ppo_atari.bench.changes import workload_changes
 from ppo_atari.bench.voir_processes import Command
 from ppo_atari.bench.workload import NamedWorkload
 from ppo_atari.config import Config
 from ppo_atari.errors import Refused
 from ppo_atari.host.gpus import list_gpus
-from ppo_atari.runtime.launch_protocol import LauncherInfo, overridden, torchrun
+from ppo_atari.runtime.launch_protocol import (
+    LauncherInfo,
+    changed_name,
+    overridden,
+    slurm_gpus,
+    torchrun,
+)
 from ppo_atari.util.file_writing import write_json
 
 LAUNCHER = "ppo-atari bench"
@@ -24,15 +31,20 @@ class Gpus(NamedTuple):
     """One for each process. Without GPUs they are only numbers."""
     selection_variable: str | None = None
     """Such as CUDA_VISIBLE_DEVICES."""
+    listed: int | None = None
+    """How many were found, unless --processes chose among them."""
 
 
 def find_gpus(processes: int | None, config: Config) -> Gpus:
     _, found = list_gpus()
+    listed = None if processes else len(found)
     if not found or (config.asked_device == "cpu" and (processes or 0) > len(found)):
-        return Gpus(list(range(processes or 1)))
+        return Gpus(list(range(processes or 1)), listed=listed)
     if (processes or 0) > len(found):
         raise Refused(f"--processes {processes}: give at most the {len(found)} visible GPUs")
-    return Gpus([gpu["device"] for gpu in found[:processes]], found[0].get("selection_variable"))
+    return Gpus(
+        [gpu["device"] for gpu in found[:processes]], found[0].get("selection_variable"), listed
+    )
 
 
 def commands_for(
@@ -44,10 +56,11 @@ def commands_for(
     write_json(voir_config, {"options": dataclasses.asdict(workload.voir)})
     argv = [sys.executable, "-m", "voir", "--config", str(voir_config), "main.py"]
     argv += overridden(workload.argv, typed)
+    changes = workload_changes(LauncherInfo(typed_flags=typed, workload_flags=workload.argv))
     entry = {
-        "name": workload.name,
+        "name": changed_name(workload.name, changes),
         "group": workload.group,
-        "weight": workload.weight,
+        "weight": 0.0 if changes else workload.weight,
         "enabled": True,
         "run_name": folder.name,
         "launcher": LAUNCHER,
@@ -56,6 +69,8 @@ def commands_for(
     }
     told = LauncherInfo(
         gpu_assigned=bool(gpus.selection_variable),
+        listed_gpus=gpus.listed,
+        slurm_gpus=slurm_gpus(os.environ) if gpus.listed else 0,
         output_dir=str(folder / ".".join(tag)),
         caller_dir=str(Path.cwd()),
         typed_flags=typed,

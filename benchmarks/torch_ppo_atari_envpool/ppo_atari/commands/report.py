@@ -28,7 +28,7 @@ class ReportOptions(Options):
     short: bool = False
     """Leave out the machine, the versions and the table of processes."""
     check: bool = False
-    """Exit with status 1 if a process of the run did not succeed, or stalled."""
+    """Exit with status 1 if a process of the run did not succeed, missed its target or stalled."""
     select: str | None = None
     """The benchmark to read, if the folder holds several."""
 

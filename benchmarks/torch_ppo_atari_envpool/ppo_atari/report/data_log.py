@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from ppo_atari.errors import ERROR_PREFIX, Refused
+from ppo_atari.runtime.launch_protocol import unchanged_name
 from ppo_atari.util.file_reading import parsed, read_json_lines
 from ppo_atari.util.schema import Range
 
@@ -22,6 +23,11 @@ class Entry:
     launcher: str = "milabench"
     hostname: str | None = None
     """`bench` gives it. milabench has it in its meta event."""
+
+    @property
+    def benchmark(self) -> str:
+        """The name that its files have, also if its workload was changed."""
+        return unchanged_name(self.name)
 
     @property
     def repeat(self) -> int:

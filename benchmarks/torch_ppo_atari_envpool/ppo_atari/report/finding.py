@@ -12,6 +12,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.report.data_log import read_entry
 from ppo_atari.report.runs import OUR_NAMES, is_another_phase, logs_in
 from ppo_atari.results.files import ITERATIONS_FILE, RESULT_FILE, SWEEP_FILE
+from ppo_atari.runtime.launch_protocol import unchanged_name
 
 log = logging.getLogger(__name__)
 
@@ -78,13 +79,13 @@ def _places_in(
 
 def _meant_by(select: str) -> tuple[str, str]:
     """A workload's short name works too."""
-    return select, f"{OUR_NAMES[0]}-{select}"
+    return unchanged_name(select), f"{OUR_NAMES[0]}-{select}"
 
 
 def _benchmark_of(log: Path) -> str:
     with suppress(Refused):
         if entry := read_entry(log):
-            return entry.name
+            return entry.benchmark
     return re.sub(r"(\.(R?[0-9]+|D[0-9]+))+$", "", log.stem)
 
 

@@ -8,6 +8,7 @@ from ppo_atari.report.data_log import read_entry, read_first_command
 from ppo_atari.report.process import Process, from_cut_log, from_data_file, from_output_folder
 from ppo_atari.results.files import RESULT_FILE, SWEEP_FILE
 from ppo_atari.results.output_folder import OutputFolder
+from ppo_atari.runtime.launch_protocol import unchanged_name
 from ppo_atari.util.text import natural_order
 
 OUR_NAMES = ("torch_ppo_atari_envpool", "torchatari")
@@ -68,22 +69,22 @@ def _from_logs(folder: Path, logs: list[Path], select: str | None) -> Run:
             f"{folder} holds the log of an install or a prepare phase: give the folder of a run"
         )
     entries = {log: read_entry(log) for log in logs}
-    names = sorted({entry.name for entry in entries.values() if entry})
+    names = sorted({entry.benchmark for entry in entries.values() if entry})
     if not names:
         raise Refused(f"{logs[0]} is cut short or not milabench's: it has no config event")
     ours = [name for name in names if name.startswith(OUR_NAMES)] or names
-    chosen = [name for name in names if name == select] if select else ours
+    chosen = [name for name in names if name == unchanged_name(select)] if select else ours
     if len(chosen) != 1:
         raise Refused(f"{folder} holds {', '.join(ours)}: --select one of them")
     (name,) = chosen
     processes = []
     for log, entry in entries.items():
-        if entry and entry.name == name:
+        if entry and entry.benchmark == name:
             processes.append(from_data_file(log, entry))
         elif entry is None and log.name.startswith(f"{name}."):
             processes.append(from_cut_log(name, log.stem.removeprefix(f"{name}.")))
-    launcher = next(entry.launcher for entry in entries.values() if entry and entry.name == name)
-    return Run(folder, name, launcher, processes)
+    first = next(entry for entry in entries.values() if entry and entry.benchmark == name)
+    return Run(folder, first.name, first.launcher, processes)
 
 
 def logs_in(folder: Path) -> list[Path]:

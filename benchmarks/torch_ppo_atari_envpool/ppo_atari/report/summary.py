@@ -81,6 +81,9 @@ class Summary:
         """Raises unless the run's figure can be taken as the machine's."""
         if self.columns.fail:
             raise RunFailed(f"{self.columns.fail} of {self.columns.n} processes failed")
+        for process in self.processes:
+            if process.target and not process.target.reached:
+                raise RunFailed(f"{process.label} missed its target: {process.target}")
         refuse_stalls(self.warnings)
 
     def as_json(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ppo_atari.errors import RunFailed
 from ppo_atari.report.process import Process
 from ppo_atari.report.runs import Run
 from ppo_atari.report.uncertainty import FEWEST_RATES, margin_of_ratio
+from ppo_atari.runtime.launch_protocol import unchanged_name
 from ppo_atari.util.text import counted, figure
 
 NOTABLE_CHANGE = 0.05
@@ -74,7 +75,7 @@ def _about_the_workload(run: Run) -> list[RunWarning]:
         + " to ".join("none" if value is None else str(value) for value in values)
         for name, values in changes.items()
     )
-    message = f"the workload {run.name} was changed: {listed}"
+    message = f"the workload {unchanged_name(run.name)} was changed: {listed}"
     return [RunWarning("workload_changed", run.processes[0].label, message)] if changes else []
 
 

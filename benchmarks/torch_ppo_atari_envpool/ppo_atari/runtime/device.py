@@ -1,9 +1,10 @@
 """Choosing a device, and what differs between devices."""
 
 import platform
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+import pynvml
 import torch
 from torch import Tensor
 
@@ -33,24 +34,61 @@ def has_graphs(device: torch.device) -> bool:
 def _find(asked: str | None, launcher: LauncherInfo) -> torch.device:
     kind, _, index = (asked or "").partition(":")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if kind == "cpu" or (accelerator is None and not asked and not launcher.gpu_assigned):
+    is_assigned = launcher.gpu_assigned or launcher.slurm_gpus
+    if kind == "cpu" or (accelerator is None and not asked and not is_assigned):
         return torch.device("cpu")
     if kind and not _is_device_type(kind):
         raise Refused(f"--device {asked!r}: give a name such as cpu, cuda or cuda:1 (also on ROCm)")
     if accelerator is None or kind not in ("", accelerator.type):
         wanted = f"--device {asked} was given" if asked else "this process was assigned a GPU"
-        found = f"only {accelerator.type}" if accelerator else "no accelerator"
+        found = f"only {accelerator.type}" if accelerator else f"no accelerator{_cuda_versions()}"
         raise Refused(f"{wanted}, but torch {torch.__version__} sees {found}: {TORCH_ADVICE}")
     count = torch.accelerator.device_count()
-    # Slurm can give each rank one GPU, which every rank then knows as number 0.
-    own_gpu = launcher.world_size > 1 and count > 1
-    number = int(index) if index else launcher.local_rank if own_gpu else 0
+    if not index:
+        _refuse_part_of_a_node(launcher, count)
+    number = int(index) if index else _own_number(launcher, count)
     if number >= count:
         raise Refused(
             f"--device {accelerator.type}:{number}: torch sees {count} device(s); "
             "give a lower number, or start fewer processes"
         )
     return torch.device(accelerator.type, number)
+
+
+def _own_number(launcher: LauncherInfo, count: int) -> int:
+    if launcher.world_size > 1:  # Slurm can give each rank one GPU, which all then know as 0.
+        return launcher.local_rank if count > 1 else 0
+    return 0 if launcher.gpu_assigned else launcher.local_index
+
+
+def _refuse_part_of_a_node(launcher: LauncherInfo, count: int) -> None:
+    """Its figure would stand under the whole node's name."""
+    choose = "choose with CUDA_VISIBLE_DEVICES or --device"
+    if (usable := launcher.listed_gpus or count) < launcher.slurm_gpus:
+        who = "voir lists" if launcher.listed_gpus else "torch sees"
+        raise Refused(
+            f"Slurm assigned {launcher.slurm_gpus} GPUs, but {who} only {usable}: check the "
+            f"node's GPUs and driver, or {choose}"
+        )
+    if launcher.listed_gpus == 0 and count > 1:
+        raise Refused(
+            f"torch sees {count} GPUs, but voir lists none, so only one would be measured: run "
+            f"`ppo-atari bench --processes {count}`, or {choose}"
+        )
+
+
+def _cuda_versions() -> str:
+    """A driver that is too old for torch looks to it like no GPU at all."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            driver = pynvml.nvmlSystemGetDriverVersion()
+            major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion() // 10, 100)
+        finally:
+            pynvml.nvmlShutdown()
+        built = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        return f" (it is built {built}, and driver {driver} supports CUDA up to {major}.{minor})"
+    return ""
 
 
 def _is_device_type(kind: str) -> bool:

@@ -5,15 +5,25 @@ standard library.
 """
 
 import dataclasses
+import hashlib
 import json
+import re
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 VARIABLE = "PPO_ATARI_LAUNCH"
-# A free port on loopback. torchrun's own --standalone needs the host's name to resolve.
-ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+# torchrun's TCP stores listen on every interface. So it keeps its own state in a file, and leaves
+# the ranks' store to the first of them.
+ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1")
+_NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
+_VISIBLE_GPUS = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+)
 # The first flag of each pair gives way when the user types the second. A test holds this to the
 # flags' own declarations, which cannot be imported here.
 HIDING = {
@@ -33,6 +43,9 @@ class LauncherInfo:
     meeting: str | None = None
     """A new folder, if these processes were started together and are to wait for each other."""
     gpu_assigned: bool = False
+    listed_gpus: int | None = None
+    """How many the launcher found, if the run is meant to use all of the node's."""
+    slurm_gpus: int = 0
     output_dir: str | None = None
     caller_dir: str | None = None
     """Where the user typed the command. voir has to run in the pack."""
@@ -56,6 +69,10 @@ class LauncherInfo:
         return self.devices.index(self.device) if self.device in self.devices else self.local_rank
 
     @property
+    def is_on_one_node(self) -> bool:
+        return len(self.devices) >= self.world_size
+
+    @property
     def stream(self) -> int:
         """A number that no sibling or other rank has."""
         return self.rank if self.world_size > 1 else self.local_index
@@ -67,6 +84,31 @@ class LauncherInfo:
 
 def decoded(text: str) -> dict[str, Any]:
     return dict(json.loads(urllib.parse.unquote(text)))
+
+
+def slurm_gpus(environ: Mapping[str, str]) -> int:
+    """How many Slurm gave the job on this node, less those that a visibility variable hides."""
+
+    def listed_in(name: str) -> int:
+        return len({*environ.get(name, "").replace(" ", "").split(",")} - {"", "-1"})
+
+    count = environ.get("SLURM_GPUS_ON_NODE", "")
+    given = (
+        int(count)
+        if count.isdecimal()
+        else listed_in("SLURM_STEP_GPUS") or listed_in("SLURM_JOB_GPUS")
+    )
+    return min([given, *(listed_in(name) for name in _VISIBLE_GPUS if name in environ)])
+
+
+def changed_name(name: str, changes: Mapping[str, Any]) -> str:
+    """milabench pools runs by name, so a workload with other flags must not keep its own."""
+    digest = hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()
+    return f"{name}-changed-{digest[:6]}" if changes else name
+
+
+def unchanged_name(name: str) -> str:
+    return re.sub(r"-changed-[0-9a-f]{6}$", "", name)
 
 
 def by_flag(words: Sequence[str]) -> dict[str, list[str]]:
@@ -95,4 +137,5 @@ def overridden(workload: Sequence[str], typed: Sequence[str]) -> list[str]:
 def torchrun(python: str, ranks: int, rendezvous: Sequence[str] = ONE_NODE) -> list[str]:
     """The words to put before a command, so that this node runs it as so many ranks."""
     options = ["--no-python", f"--nproc-per-node={ranks}", *rendezvous]
-    return [python, "-m", "torch.distributed.run", *options, "--"]
+    settings = ["env", _NO_SHARED_STORE] if rendezvous == ONE_NODE else []
+    return [*settings, python, "-m", "torch.distributed.run", *options, "--"]

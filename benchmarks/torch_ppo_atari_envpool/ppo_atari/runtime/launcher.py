@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo_atari.errors import Refused
-from ppo_atari.runtime.launch_protocol import VARIABLE, LauncherInfo, decoded
+from ppo_atari.runtime.launch_protocol import VARIABLE, LauncherInfo, decoded, slurm_gpus
 from ppo_atari.util.slurm_variables import step_kind, tasks_on_node
 
 
@@ -17,6 +17,7 @@ def read_launcher(environ: Mapping[str, str] = os.environ) -> LauncherInfo:
             told = decoded(environ[VARIABLE])
         else:
             told = _from_milabench(environ.get("MILABENCH_CONFIG", ""))
+        told["slurm_gpus"] = told.get("slurm_gpus") or slurm_gpus(environ)
         return LauncherInfo(**told | _from_torchrun(environ))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise Refused(

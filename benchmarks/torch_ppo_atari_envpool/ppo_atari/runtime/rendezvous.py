@@ -1,8 +1,9 @@
 """How the ranks find each other, and how they part."""
 
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from ppo_atari.errors import Interrupted, Refused
 from ppo_atari.runtime.device import identity, name_of
-from ppo_atari.runtime.interfaces import reachable_interface
+from ppo_atari.runtime.interfaces import LOOPBACK, only_loopback, reachable_interface
 from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.ranks import RankGroup, Ranks, exchange
 from ppo_atari.runtime.signals import StopRequest
@@ -27,7 +28,7 @@ def join_ranks(
     if dist.is_initialized():
         raise Refused("torch.distributed is already set up: leave init_process_group to ppo_atari")
     watch = WaitWatch(stop)
-    with watch.running():
+    with watch.running(), only_loopback() if launcher.is_on_one_node else nullcontext():
         group = _meet(launcher, device, stop, watch, timedelta(seconds=timeout_seconds))
         try:
             _refuse_a_shared_accelerator(group, device)
@@ -54,12 +55,13 @@ def _meet(
     )
     with exchange(stop, watch, others):
         try:
-            store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-        except ValueError as error:
+            store = _open_store(launcher, timeout)
+        except (KeyError, ValueError) as error:
             raise Refused(
                 f"WORLD_SIZE={launcher.world_size}: start with torchrun ({error})"
             ) from None
         backend = dist.get_default_backend_for_device(device)
+        rank, world_size = launcher.rank, launcher.world_size
         with reachable_interface(store, rank, world_size):
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=world_size, timeout=timeout
@@ -68,6 +70,17 @@ def _meet(
                 None if backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
             )
     return RankGroup(stop, watch, store, host_group)
+
+
+def _open_store(launcher: LauncherInfo, timeout: timedelta) -> dist.Store:
+    if not launcher.is_on_one_node or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return next(dist.rendezvous("env://", timeout=timeout))[0]
+    port, is_first = int(os.environ["MASTER_PORT"]), launcher.rank == 0
+    # Left to itself the store listens on every interface, whatever address it is given.
+    listener = socket.create_server((LOOPBACK, port)).detach() if is_first else None
+    return dist.TCPStore(
+        LOOPBACK, port, launcher.world_size, is_first, timeout, master_listen_fd=listener
+    )
 
 
 def _refuse_a_shared_accelerator(ranks: Ranks, device: torch.device) -> None:

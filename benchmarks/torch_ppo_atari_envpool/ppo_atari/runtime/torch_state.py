@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -50,18 +50,51 @@ def torch_settings(config: Config, device: torch.device, threads: int) -> Iterat
         yield
 
 
+class _OlderSwitches:
+    """Inductor reads these up to torch 2.10. A getter raises if the newer switch disagrees."""
+
+    @property
+    def matmul_precision(self) -> str:
+        with suppress(RuntimeError):
+            return torch.get_float32_matmul_precision()
+        return "highest"
+
+    @matmul_precision.setter
+    def matmul_precision(self, value: str) -> None:
+        torch.set_float32_matmul_precision(value)
+
+    @property
+    def cudnn_allows_tf32(self) -> bool:
+        with suppress(RuntimeError):
+            return bool(torch.backends.cudnn.allow_tf32)
+        return True
+
+    @cudnn_allows_tf32.setter
+    def cudnn_allows_tf32(self, value: bool) -> None:
+        torch.backends.cudnn.allow_tf32 = value
+
+
+_OLDER = _OlderSwitches()
+
+
 def _switches(config: Config) -> Switches:
-    cudnn = torch.backends.cudnn
+    """The older ones come first, because setting one of them also sets newer ones."""
+    backends: Any = torch.backends
     # torch's own default is TF32 for convolutions, which fp32 must not get.
-    float32 = "tf32" if config.precision == "tf32" else "ieee"
+    is_tf32 = config.precision == "tf32"
+    float32 = "tf32" if is_tf32 else "ieee"
     switches: Switches = {
-        (torch.backends.cuda.matmul, "fp32_precision"): float32,
-        (cudnn.conv, "fp32_precision"): float32,  # type: ignore[attr-defined]
-        (cudnn, "deterministic"): config.torch_deterministic,
-        (cudnn, "benchmark"): not config.torch_deterministic,
+        (_OLDER, "matmul_precision"): "high" if is_tf32 else "highest",
+        (_OLDER, "cudnn_allows_tf32"): is_tf32,
+        (backends.mkldnn.matmul, "fp32_precision"): "ieee",  # On a CPU tf32 is fp32.
+        (backends.cuda.matmul, "fp32_precision"): float32,
+        (backends.cudnn.conv, "fp32_precision"): float32,
+        (backends.cudnn.rnn, "fp32_precision"): float32,
+        (backends.cudnn, "deterministic"): config.torch_deterministic,
+        (backends.cudnn, "benchmark"): not config.torch_deterministic,
     }
     if torch.xpu.is_available():
-        switches[torch.backends.mkldnn, "allow_tf32"] = float32 == "tf32"
+        switches[backends.mkldnn, "allow_tf32"] = is_tf32
     return switches
 
 

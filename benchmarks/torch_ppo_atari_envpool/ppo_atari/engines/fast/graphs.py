@@ -54,9 +54,9 @@ def _explained_compiler_errors() -> Iterator[None]:
         yield
     except TorchDynamoException as error:
         cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-        raise RunFailed(
-            f"--compile failed ({cause}): check that there is a C++ compiler, or run without it"
-        ) from error
+        needs_tools = "compiler" in cause or "C++" in cause
+        advice = "install a C++ compiler and Python's headers, or " if needs_tools else ""
+        raise RunFailed(f"--compile failed ({cause}): {advice}run without it") from error
 
 
 @contextmanager

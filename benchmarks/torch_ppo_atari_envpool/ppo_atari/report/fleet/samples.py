@@ -22,6 +22,7 @@ from ppo_atari.report.settings import settings_of_process
 from ppo_atari.report.warnings import about_process
 from ppo_atari.results.files import RESULT_FILE
 from ppo_atari.results.gpu import Energy
+from ppo_atari.runtime.launch_protocol import unchanged_name
 from ppo_atari.util.text import natural_order
 
 ALL_RANKS = "all"  # In place of a device.
@@ -123,7 +124,7 @@ def _sample(run: Run, process: Process) -> Sample:
     flags = settings.workload or ({} if failure else {"benchmark": run.name})
     return Sample(
         folder=run.folder,
-        benchmark=run.name,
+        benchmark=unchanged_name(run.name),
         host=machine.hostname,
         failure=failure,
         repeat=process.repeat,
