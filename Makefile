@@ -19,8 +19,9 @@ endef
 help::
 	@:$(info $(DEVELOPMENT_HELP))
 
+# Tests run side by side, where OpenMP's threads would spin while they wait for a core.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: test-tools
 	$(BIN)/ruff check

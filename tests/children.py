@@ -15,7 +15,7 @@ from support import PATIENCE
 
 # Importing these takes longer than most tests do. A forked child has them already.
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(["torch", "torch._dynamo", "envpool", "tensorboardX", "tyro", "pytest"])
+FORK.set_forkserver_preload(["economies", "scenarios", "torch._dynamo", "ppo_atari.training.run"])
 
 
 def executed(command, log, **options):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import economies  # noqa: F401
 import stand_in_clock
 from children import executed, forked
 from ppo_atari import cli

@@ -15,6 +15,7 @@ torch_ppo_atari_envpool:
     usage: {gpu_load_threshold: 0, gpu_mem_threshold: 0}
   argv:
     --env-id: Breakout-v5
+    --num-steps: 64  # So that two slow cores give 30 rates in about two minutes.
     --num-iterations: 33
     --warmup-iterations: 3
     --checkpoint-every: 0

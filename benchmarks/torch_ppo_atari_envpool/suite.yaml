@@ -25,6 +25,8 @@ torch_ppo_atari_envpool:
   tags: [monogpu]
   plan:
     method: per_gpu
+  argv:
+    --num-steps: 64
 
 torch_ppo_atari_envpool-fixed:
   inherits: _torch_ppo_atari_envpool
