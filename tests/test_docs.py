@@ -9,7 +9,7 @@ from ppo_atari.commands.bench import BenchOptions
 from ppo_atari.config.options import describe
 from support import ROOT, SHORT, lines_in, result_in
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [x for page in PAGES for x in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
 
 
