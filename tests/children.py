@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+import stand_in_atari
 import stand_in_clock
 from support import PATIENCE
 
@@ -42,7 +43,8 @@ def _call_as_a_program(call, log, folder, environment):
     with log.open("a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
-    call()
+    with stand_in_atari.installed_if_asked():
+        call()
 
 
 class _AsPopen:
@@ -92,10 +94,8 @@ class Child:
         return self.survivors()
 
     def trainers(self):
-        """The descendants that have loaded the emulator, oldest first."""
-        loaded = [
-            p for p in self.family() if "atari_env" in Path(f"/proc/{p.pid}/maps").read_text()
-        ]
+        """The descendants that have loaded torch and start no others, oldest first."""
+        loaded = [p for p in self.family() if "libtorch" in Path(f"/proc/{p.pid}/maps").read_text()]
         return sorted((p for p in loaded if not p.children()), key=lambda process: process.pid)
 
     def survivors(self):

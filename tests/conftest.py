@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import economies  # noqa: F401
+import stand_in_atari
 import stand_in_clock
 from children import executed, forked
 from ppo_atari import cli
@@ -65,6 +66,15 @@ def clean_surroundings(tmp_path, monkeypatch):
 def clock():
     yield stand_in_clock.install()
     stand_in_clock.remove()
+
+
+@pytest.fixture(autouse=True)
+def toy_atari(request, monkeypatch):
+    mark = request.node.get_closest_marker("toy_atari")
+    if mark and mark.args != (False,):
+        monkeypatch.setenv(stand_in_atari.VARIABLE, "1")
+    with stand_in_atari.installed_if_asked():
+        yield
 
 
 class Outcome(NamedTuple):

@@ -1,10 +1,19 @@
-"""Once this is imported, slow steps that always give the same result are taken only once.
+"""Once this is imported, a process spends less of a short run's time on what no test can see.
 
-Together they are half of a short run's time.
+Slow steps that always give the same result are taken once, and nothing waits for the disk.
 """
 
+import gc
+import importlib
+import os
+import sys
+
 import torch
-from envpool.registration import registry
+
+# The server that forks the children may start during a test that has asked for the toy game.
+for name in ("envpool", "envpool.registration"):
+    sys.modules.pop(name, None)
+registry = importlib.import_module("envpool.registration").registry
 
 _make_spec, _factorise = registry._make_env_spec, torch.linalg.qr
 _specs, _factors = {}, {}
@@ -27,3 +36,5 @@ def _remembered_factors(matrix):
 
 
 registry._make_env_spec, torch.linalg.qr = _remembered_spec, _remembered_factors
+os.fsync = lambda descriptor: None
+gc.set_threshold(100_000)

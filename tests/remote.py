@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 
+import stand_in_atari
 import stand_in_clock
 from children import FORK, rank_variables
 from simulated_accelerator import backend, streams
@@ -36,7 +37,11 @@ def _call(folder, environment, function, args, kwargs):
     stand_in_clock.install()
     torch.set_num_threads(1)
     streams.thread.unfinished.clear()  # A planted fault leaves copies that nobody waited for.
-    with chdir(folder), patch.dict(os.environ, environment, clear=True):
+    with (
+        chdir(folder),
+        patch.dict(os.environ, environment, clear=True),
+        stand_in_atari.installed_if_asked(),
+    ):
         return function(*args, **kwargs)
 
 

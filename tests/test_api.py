@@ -17,6 +17,8 @@ from ppo_atari import Config
 from support import PATIENCE, SHORT, result_in
 from toys import cues
 
+pytestmark = pytest.mark.toy_atari
+
 
 def surroundings():
     return (

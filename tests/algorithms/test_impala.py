@@ -17,6 +17,8 @@ from scenarios import TOY
 from support import flat, relative_error, words
 from toys import Delayed, cues, vector
 
+pytestmark = pytest.mark.toy_atari
+
 GAMMA = 0.9
 
 
@@ -103,6 +105,7 @@ def test_a_time_limit_keeps_the_final_value_and_a_real_end_does_not(end, target)
     assert (targets[0], advantages[0]) == pytest.approx((target, target - 2))
 
 
+@pytest.mark.toy_atari(False)
 def test_it_agrees_with_torchrl_where_no_time_limit_is_inside():
     from torchrl.objectives.value.functional import vtrace_advantage_estimate
 

@@ -42,6 +42,8 @@ from support import (
     words,
 )
 
+pytestmark = pytest.mark.toy_atari
+
 NAME = "torch_ppo_atari_envpool"
 RUN = Path("base/runs/run")
 BENCH = ["bench", "--run-name", "run", "--no-probe", "--no-self-check"]
@@ -51,6 +53,7 @@ def log_of(device):
     return RUN / f"{NAME}.D{device}.data"
 
 
+@pytest.mark.toy_atari(False)
 @pytest.mark.skipif(Path(sys.prefix) != ROOT / ".venv", reason="it would install into .venv")
 def test_make_single_without_milabench_emits_what_milabench_needs(run, spawn):
     flags = shlex.join([*words(SMALL), "--run-name=run"])

@@ -9,6 +9,8 @@ from ppo_atari.config import Config, command_line
 from ppo_atari.results.sweep import Point, Sweep
 from support import SHORT, at_a_call, has_iterations, lines_in, result_in, strict, words
 
+pytestmark = pytest.mark.toy_atari
+
 
 def test_the_smallest_budget_within_5_percent_of_the_best():
     rates = {1: 500, 2: 940, 4: 960, 8: 1000}

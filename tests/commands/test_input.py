@@ -14,6 +14,8 @@ from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.util.paths import PACK, default_parent
 from support import FORMAT_1, SHORT, result_in, words
 
+pytestmark = pytest.mark.toy_atari
+
 BAD_VALUES = [
     *(("--num-envs", value) for value in ("0", "-1", "nan", "2.5", "many", "1e400")),
     ("--num-steps", "0"),
@@ -151,6 +153,7 @@ def test_any_flag_values_run_or_are_refused(run, changes):
     assert (outcome.status, "steps/s (" in outcome.out) in {(0, True), (2, False)}, outcome
 
 
+@pytest.mark.toy_atari(False)
 def test_help_and_plain_refusals_load_neither_torch_nor_envpool(spawn):
     script = f"""
 import contextlib, sys

@@ -26,6 +26,8 @@ from simulated_accelerator.graphs import Graph
 from support import ROOT, SHORT, Trainee, lines_in, result_in, strict, words
 from toys import LEARNS_CUES, cues
 
+pytestmark = pytest.mark.toy_atari
+
 gpu = pytest.mark.gpu
 
 

@@ -10,6 +10,8 @@ from ppo_atari.engines.fast import tuned_learner
 from support import SHORT, lines_in, relative_error
 from toys import LEARNS_CUES, Delayed, cues, vector
 
+pytestmark = pytest.mark.toy_atari
+
 LOSSES = ("policy_loss", "value_loss", "entropy", "approx_kl")
 FLAG_CHANGES = {
     "gamma": 0.5,
@@ -28,6 +30,7 @@ FLAG_CHANGES = {
 
 
 @pytest.mark.parametrize("game", ["Breakout-v5", "Pong-v5", "Seaquest-v5"])
+@pytest.mark.toy_atari(False)
 def test_the_engines_give_the_same_first_losses(trainee, game):
     fast, reference = (
         trainee(engine=engine, env_id=game, num_steps=128, num_minibatches=16).iterate()
@@ -93,6 +96,7 @@ def losses_of(**changes):
     return [(iteration.losses, iteration.learning_rate) for iteration in seen]
 
 
+@pytest.mark.toy_atari(False)
 def test_a_seed_gives_the_same_losses_twice(engine):
     first = losses_of(engine=engine)
     assert first == losses_of(engine=engine)

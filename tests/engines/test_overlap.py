@@ -21,6 +21,8 @@ from simulated_accelerator.streams import Fault
 from support import flat, lines_in, strict
 from toys import cues
 
+pytestmark = pytest.mark.toy_atari
+
 OVERLAPPED = GAME | {"overlap": True, "num_iterations": 3}
 IMPALA = {"algorithm": "impala"}
 

@@ -14,6 +14,8 @@ from ppo_atari.envs.atari import AtariPool
 from scenarios import CAPTURED, GAME, SIMULATED
 from support import PATIENCE, SHORT, Trainee, result_in, words
 
+pytestmark = pytest.mark.toy_atari
+
 
 @pytest.mark.parametrize(
     ("flags", "cpus", "pools"),

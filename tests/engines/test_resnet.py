@@ -15,6 +15,8 @@ from scenarios import CAPTURED, TOY
 from support import flat, relative_error
 from toys import cues
 
+pytestmark = pytest.mark.toy_atari
+
 RESNET = TOY | {"network": "resnet", "num_steps": 6}
 
 

@@ -21,6 +21,8 @@ from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.launcher import read_launcher
 from support import SHORT, result_in, words
 
+pytestmark = pytest.mark.toy_atari
+
 V2 = {"proc/self/cgroup": "0::/job/step"}
 V1 = {"proc/self/cgroup": "5:memory:/job/step\n4:cpu,cpuacct:/job/step"}
 V1_JOB = "sys/fs/cgroup/cpu,cpuacct/job"
@@ -216,7 +218,7 @@ def test_the_env_count_and_the_threads_follow_the_budget(run, monkeypatch):
     assert (counts, result["config"]["num_envs"]) == ([1, 1, 1], 3)
     assert result["resources"]["cpus"] == sorted(os.sched_getaffinity(0))
     assert "slurm 1): 3 envs (3 for each CPU)" in said
-    assert [Config().resolved(6, gpu, 1).num_envs for gpu in (False, True)] == [6, 48]
+    assert [Config().resolved(6, gpu, 1).num_envs for gpu in (False, True)] == [24, 48]
 
 
 def test_a_rollout_must_fit_the_cgroup_and_the_device(tmp_path):

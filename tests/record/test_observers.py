@@ -7,6 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ppo_atari.util.progress import ProgressBar
 from support import SHORT, lines_in, words
 
+pytestmark = pytest.mark.toy_atari
+
 CLEANRL_TAGS = {
     *(f"charts/{n}" for n in ("episodic_return", "episodic_length", "avg_episodic_return")),
     *("charts/learning_rate", "charts/SPS", "losses/value_loss", "losses/policy_loss"),

@@ -12,6 +12,8 @@ from remote import as_ranks
 from scenarios import CAPTURED, GAME, TOLERANCES, assert_alike
 from support import flat, lines_in, result_in
 
+pytestmark = pytest.mark.toy_atari
+
 RANK = GAME | {"device": "cudasim"}
 
 

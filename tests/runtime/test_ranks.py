@@ -34,6 +34,8 @@ from support import (
     words,
 )
 
+pytestmark = pytest.mark.toy_atari
+
 
 def test_two_ranks_give_the_update_of_one_process_on_the_joined_batch(simulators, trainee):
     by_rank = as_ranks(simulators, ranked.update_with_each_engine, ranked.update_with_each_engine)

@@ -12,6 +12,8 @@ import pytest
 
 from support import SHORT, result_in, words
 
+pytestmark = pytest.mark.toy_atari
+
 NEW_NETWORK, NEW_HOST_NAME = 0x40000000, 0x04000000
 OWN_NAME = "127.0.1.1"  # What Debian's and Ubuntu's /etc/hosts make of a host's own name.
 

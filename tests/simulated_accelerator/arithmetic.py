@@ -1,7 +1,8 @@
 """A GPU's products: operands in tf32 or bfloat16, and sums in float32."""
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from .trees import mapped
 
 aten = torch.ops.aten
 
@@ -16,11 +17,11 @@ def compute(op, args, kwargs):
     if len({arg.dtype for arg in args if isinstance(arg, torch.Tensor)}) > 1:
         return op(*args, **kwargs)  # Which raises, as on a GPU.
     if args[0].dtype == torch.bfloat16:
-        result = op(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
-        return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, result)
+        result = op(*mapped(torch.Tensor, torch.Tensor.float, args), **kwargs)
+        return mapped(torch.Tensor, torch.Tensor.bfloat16, result)
     switches = torch.backends.cudnn.conv if op in CONVOLUTIONS else torch.backends.cuda.matmul
     if switches.fp32_precision == "tf32":
-        args = tree_map_only(torch.Tensor, _as_tf32, args)
+        args = mapped(torch.Tensor, _as_tf32, args)
     return op(*args, **kwargs)
 
 
@@ -33,6 +34,6 @@ def autocast_kernel(op, device_type):
     def kernel(*args, **kwargs):
         dtype = torch.get_autocast_dtype(device_type)
         with torch.autocast(device_type, dtype, enabled=False):
-            return op(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), args), **kwargs)
+            return op(*mapped(torch.Tensor, lambda tensor: tensor.to(dtype), args), **kwargs)
 
     return kernel

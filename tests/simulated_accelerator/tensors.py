@@ -2,10 +2,10 @@
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import arithmetic, copies
 from .streams import Allocation, Fault, current_stream, index_of, launch, lock, thread, traffic
+from .trees import leaves, mapped
 
 NAME = "cudasim"
 aten = torch.ops.aten
@@ -52,12 +52,12 @@ def uninitialised(like, device):
 
 
 def _memory_of(tree):
-    return tree_map_only(DeviceTensor, lambda tensor: tensor.memory, tree)
+    return mapped(DeviceTensor, lambda tensor: tensor.memory, tree)
 
 
 def _view(op, args, kwargs):
     base = args[0]
-    views = tree_map_only(
+    views = mapped(
         torch.Tensor,
         lambda memory: DeviceTensor(memory, base.device, base.allocation),
         op(*_memory_of(args), **kwargs),
@@ -72,7 +72,7 @@ def _cross(target, source, non_blocking=False):
 
 
 def _kernel(op, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     operands = [tensor for tensor in tensors if tensor.dim() or not tensor.is_cpu]
     if len({tensor.device for tensor in operands}) > 1:
         raise Fault(f"{op} mixes the tensors of different devices")
@@ -80,7 +80,7 @@ def _kernel(op, args, kwargs):
     if _depends_on_values(op, tensors):
         current_stream(device).synchronize()
     # The host's scalars go by value, so a graph keeps those of its capture.
-    given = tree_map_only(torch.Tensor, lambda t: t.clone() if t.is_cpu else t, (args, kwargs))
+    given = mapped(torch.Tensor, lambda t: t.clone() if t.is_cpu else t, (args, kwargs))
     args, kwargs = _memory_of(given)
     kwargs = kwargs | {"device": "cpu"} if kwargs.get("device") else kwargs
     read, written = ([tensor.allocation for tensor in some] for some in (operands, changed))
@@ -100,7 +100,7 @@ def _kernel(op, args, kwargs):
         written.append(made.allocation)
         return made
 
-    result = tree_map_only(torch.Tensor, wrap, result)
+    result = mapped(torch.Tensor, wrap, result)
     launch(current_stream(device), read, written)
     return result
 
@@ -111,14 +111,14 @@ def _record(op, args, kwargs, device, read, changed):
         node = lambda _stream: arithmetic.compute(op, args, kwargs)  # noqa: E731
         thread.capture.record(node, read, [tensor.allocation for tensor in changed])
         return changed[0] if op._schema.returns else None
-    meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
+    meta_args, meta_kwargs = mapped(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
     meta_kwargs = meta_kwargs | {"device": "meta"} if kwargs.get("device") else meta_kwargs
     shapes = op(*meta_args, **meta_kwargs)
-    result = tree_map_only(torch.Tensor, lambda like: uninitialised(like, device), shapes)
-    outputs = tree_leaves(result)
+    result = mapped(torch.Tensor, lambda like: uninitialised(like, device), shapes)
+    outputs = leaves(result)
 
     def fill(_stream):
-        values = tree_leaves(arithmetic.compute(op, args, kwargs))
+        values = leaves(arithmetic.compute(op, args, kwargs))
         for output, value in zip(outputs, values, strict=True):
             if output is not None and value is not None:
                 output.memory.copy_(value)
@@ -133,7 +133,7 @@ def _changed_by(op, args, kwargs):
     arguments = op._schema.arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
     names = [one.name for one in arguments if one.alias_info and one.alias_info.is_write]
-    return tree_leaves([given[name] for name in names])
+    return leaves([given[name] for name in names])
 
 
 def _depends_on_values(op, tensors):

@@ -14,6 +14,8 @@ from ppo_atari.training.checkpoint import load_checkpoint, load_model
 from support import FORMAT_1, SHORT, flat, lines_in, result_in, words
 from toys import Blank, cues, vector
 
+pytestmark = pytest.mark.toy_atari
+
 
 def test_a_resumed_run_logs_each_iteration_once_and_keeps_its_schedule(run):
     cut_short(after=4, max_episode_steps=5)

@@ -23,6 +23,8 @@ from support import (
     words,
 )
 
+pytestmark = pytest.mark.toy_atari
+
 HOURS_OF_UPDATE = {"update_epochs": 1000, "num_steps": 256, "num_minibatches": 512}
 LONG_ROLLOUT = {"num_steps": 20_000, "num_envs": 1}
 REFERENCE = {"engine": "reference"}

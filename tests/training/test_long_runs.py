@@ -10,6 +10,8 @@ from ppo_atari import RunFailed
 from ppo_atari.training import planning
 from support import ENDLESS, SHORT, has_iterations, lines_in, result_in, words
 
+pytestmark = pytest.mark.toy_atari
+
 AUTO = ["train", *words(SHORT, output_dir="out"), "--auto-resume"]
 
 

@@ -19,6 +19,8 @@ from ppo_atari.training.loop import Loop
 from support import ENDLESS, SHORT, SMALL, lines_in, result_in, words
 from toys import LEARNS_CUES, cues
 
+pytestmark = pytest.mark.toy_atari
+
 without_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="torch sees a GPU")
 
 

@@ -21,6 +21,8 @@ from ppo_atari.training.checkpoint import load_checkpoint
 from support import ENDLESS, FORMAT_1, SHORT, has_iterations, lines_in, result_in, words
 from toys import cues
 
+pytestmark = pytest.mark.toy_atari
+
 SAVED_ONLY_AT_THE_END = ENDLESS | {"checkpoint_every": 1000, "output_dir": "out", "cpus": 1}
 
 

@@ -12,6 +12,8 @@ from cutting import cut_short
 from ppo_atari.config import Config
 from support import SHORT, lines_in, result_in, strict, words
 
+pytestmark = pytest.mark.toy_atari
+
 FINISHED = SHORT | {"engine": "reference", "cpus": 1, "checkpoint_every": 5, "output_dir": "out"}
 
 

@@ -19,6 +19,8 @@ from scenarios import CAPTURED, GAME, SIMULATED, TOY
 from support import SHORT, Trainee, flat, result_in, strict, words
 from toys import cues
 
+pytestmark = pytest.mark.toy_atari
+
 CHECKED = {"self_check": True, "output_dir": "out"}
 
 
