@@ -9,7 +9,6 @@ from ppo_atari.envs.base import EnvFactory
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.costs import count_costs
 from ppo_atari.results.result import Limit
-from ppo_atari.runtime.ranks import Ranks
 from ppo_atari.runtime.torch_state import torch_settings
 from ppo_atari.training import limit
 from ppo_atari.training.seeds import Seeds
@@ -18,13 +17,7 @@ from ppo_atari.training.seeds import Seeds
 def spec_for(
     config: ResolvedConfig, games: EnvFactory, device: torch.device, cpus: int
 ) -> EngineSpec:
-    architecture, seeds = (
-        find_architecture(config, games.spaces),
-        Seeds(config.seed, config.num_envs),
-    )
-    return EngineSpec(
-        config, games, seeds.games(), device, cpus, Ranks(), architecture, count_costs(architecture)
-    )
+    return EngineSpec(config, games, Seeds(config.seed, config.num_envs).games(), device, cpus)
 
 
 def limit_for(config: ResolvedConfig, device: torch.device, cpus: int) -> Limit:

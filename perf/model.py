@@ -63,7 +63,7 @@ class Rollouts:
         self.time_one()
 
     def time_one(self) -> float:
-        return seconds_of(lambda: self.engine.collect(self._noise), 1)
+        return seconds_of(lambda: self.engine.play(self.engine.pools, self._noise), 1)
 
     def close(self) -> None:
         self.engine.close()

@@ -13,7 +13,8 @@ from ppo_atari.config import Config
 from ppo_atari.engines.base import Update
 from ppo_atari.engines.fast import overlap
 from ppo_atari.engines.fast.engine import FastEngine
-from ppo_atari.training.schedule import Overlapped
+from ppo_atari.results.counters import RunCounters
+from ppo_atari.training.loop import Loop
 from ppo_atari.training.seeds import Seeds
 
 from . import free_device
@@ -32,7 +33,7 @@ class OverlapModel:
         games, seeds = ModelledGames(Workers(cpus)), Seeds(config.seed, config.num_envs)
         self.engine = FastEngine(spec_for(config, games, free_device.DEVICE, cpus))
         self.close = self.engine.close
-        self._schedule = Overlapped(self.engine, seeds)
+        self._loop = Loop(self.engine, seeds, RunCounters())
         self._noise = seeds.action_noise(1, config.num_steps, games.spaces.actions)
         self._queue, self._update_seconds = Queue(), 0.0
         self._launches = _LAUNCHES_WITH_GRAPHS if config.cudagraphs else 0
@@ -44,7 +45,9 @@ class OverlapModel:
         """An overlapped iteration's time over a rollout's alone, which is also the update's."""
         ratios = []
         for _ in range(_PAIRS):
-            self._update_seconds = seconds_of(partial(self.engine.collect, self._noise))
+            self._update_seconds = seconds_of(
+                partial(self.engine.play, self.engine.pools, self._noise)
+            )
             ratios.append(self._iterate() / self._update_seconds)
         return median(ratios)
 
@@ -53,9 +56,9 @@ class OverlapModel:
             patch.object(self.engine.learner, "step", self._step),
             patch.object(overlap, "DeviceSpan", lambda _: Span(self._queue)),
             # The free device has no numbers to read.
-            patch.object(self.engine, "_summarise", lambda *_: Update(0.0, {})),
+            patch.object(self.engine, "summarise", lambda *_: Update(0.0, {})),
         ):
-            return seconds_of(partial(self._schedule.iterate, 1, 0.0))
+            return seconds_of(partial(self._loop.work, 1, 0.0))
 
     def _step(self, samples: Tensor, targets: Tensor) -> Tensor:
         config, step = self.engine.config, partial(self._real_step, samples, targets)

@@ -51,7 +51,7 @@ def engine_parts(config: ResolvedConfig, games: AtariFactory, cpus: int) -> dict
     spec = spec_for(config, games, torch.device("cpu"), cpus)
     with closing(FastEngine(spec)) as engine:
         noise = seeds.action_noise(1, config.num_steps, games.spaces.actions)
-        trajectory, _ = engine.collect(noise)
+        trajectory, _ = engine.play(engine.pools, noise)
         pool, batch = engine.pools[0], engine.algorithm.targets(trajectory)
         envs, minibatches = (
             len(pool.frames),

@@ -32,13 +32,6 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "simulators" in item.fixturenames:  # So that only one worker starts them.
-            item.add_marker(pytest.mark.xdist_group("simulators"))
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
         pytest.skip("torch sees no accelerator")

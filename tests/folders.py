@@ -17,7 +17,7 @@ def output_folder(path, rates, **changes):
         result[key] = (result[key] or {}) | value if isinstance(value, dict) else value
     path.mkdir(parents=True)
     (path / "result.json").write_text(json.dumps(result))
-    phases = {"emulation": 0.6, "inference": 0.0, "update": 0.4}
+    phases = {"emulation": 0.6, "update": 0.4}
     line = lines_in(FORMAT_1 / "train")[-1] | {"steps": 1000}
     write_lines(
         path / "iterations.jsonl",

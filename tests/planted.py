@@ -1,128 +1,237 @@
-"""Faults to plant in the product, by name. Most rewrite a few words of one function's source."""
+"""Faults to plant, by name: in the simulated device, in torch, or around an engine's verbs."""
 
 import functools
-import inspect
-import textwrap
 from unittest.mock import patch
 
 import torch
 
-from ppo_atari.engines.base import Engine
-from ppo_atari.engines.fast import actors
-from ppo_atari.engines.fast.actors import DeviceActor
-from ppo_atari.engines.fast.autograd_learner import AutogradLearner
-from ppo_atari.engines.fast.engine import FastEngine
-from ppo_atari.engines.fast.graphs import _Captured
-from ppo_atari.engines.fast.network import ModuleNetwork
-from ppo_atari.engines.fast.optimiser import FlatOptimiser
-from ppo_atari.engines.fast.overlap import Streams
-from ppo_atari.engines.fast.serving import Player
-from ppo_atari.engines.fast.tuned_network import TunedNetwork
-from ppo_atari.engines.reference import ReferenceEngine
-from simulated_accelerator import arithmetic
+from ppo_atari.engines import ENGINES
+from simulated_accelerator import arithmetic, copies, streams
 
-SET_LEARNING_RATE = "learning_rate.fill_(learning_rate)"
-COPY_GRADIENT = "[name].copy_(gradient)"
-
-REWRITES = {
-    "actions read without waiting": (DeviceActor, "infer", "self._span.wait()", "0"),
-    "transposed frames": (
-        DeviceActor,
-        "_launch_kernels",
-        "_transposed",
-        "_transposed.transpose(1, 2)",
-    ),
-    "graph inputs not copied": (_Captured, "__call__", "fixed.copy_(given)", "pass"),
-    "a missing stream wait": (_Captured, "__init__", "side.wait_stream", "id"),
-    "a host read inside a capture": (
-        FlatOptimiser,
-        "begin_step",
-        "+= 1",
-        "+= bool(squared_norm >= 0)",
-    ),
-    "a rebound gradient": (AutogradLearner, "_fill_gradient", COPY_GRADIENT, "[name] = gradient"),
-    "a rebound learning rate": (
-        *(FastEngine, "_learn_in_steps", SET_LEARNING_RATE),
-        "learning_rate = torch.full((), learning_rate, device=self.device)",
-    ),
-    "always action 0": (Player, "act", ".argmax(1)", ".argmax(1) * 0"),
-    "frozen frames": (DeviceActor, "observe", "[:] = frames", "[:] = 7"),
-    "a policy with frozen inputs": (ModuleNetwork, "infer", "_infer(frames)", "_infer(frames * 0)"),
-    "a frozen learning rate": (
-        FastEngine,
-        "_learn_in_steps",
-        SET_LEARNING_RATE,
-        "learning_rate.fill_(1e-4)",
-    ),
-    "all-zero logits": (ModuleNetwork, "forward", "[logits,", "[logits * 0,"),
-    "no gradient for the first layer": (
-        *(AutogradLearner, "_fill_gradient", COPY_GRADIENT),
-        "[name].copy_(gradient * (name not in ('conv1.weight', 'stages.0.conv.weight')))",
-    ),
-    "a gradient that is not summed": (AutogradLearner, "step", "self._ranks.sum_gradient", "id"),
-    "outputs that are not finite": (ModuleNetwork, "forward", "[logits,", "[logits / 0,"),
-    "no clipping": (FlatOptimiser, "apply", "self.clip_divisor", "self.clip_divisor * 0 + 2"),
-    "a CPU gradient 10% off": (TunedNetwork, "backward", "* _PIXEL_SCALE", "* _PIXEL_SCALE * 1.1"),
-    "stale bfloat16 weights": (
-        TunedNetwork,
-        "refresh",
-        "!= self.weights.dtype",
-        "and stretch.start is None",
-    ),
-    "an actor that reads the learner's weights": (
-        *(FastEngine, "_build", "Rollout(spec, self._actors_network"),
-        "Rollout(spec, self.network",
-    ),
-    "an actor that keeps its first weights": (
-        *(FastEngine, "learn_while_playing", "self._give_the_actor_the_weights()"),
-        "pass",
-    ),
-    "a learner that reads the actor's frames": (
-        FastEngine,
-        "_build",
-        "= self.learnt_frames",
-        "= self.played_frames",
-    ),
-    "streams that start too early": (Streams, "run", "stream.wait_stream", "id"),
-    "an update before the rollout": (
-        *(Engine, "learn_while_playing", "trajectory, times = self.play(pools, noise)"),
-        "losses = self.learn(batch, minibatches, learning_rate); "
-        "return Overlap(losses, *self.play(pools, noise))",
-    ),
-    "a reference that keeps its gradient": (ReferenceEngine, "_step", "zero_grad()", "training"),
-}
+aten = torch.ops.aten
 
 
 def plant(fault):
     """A context manager."""
-    if fault == "two pools sharing a staging slice":
-        return patch.object(actors, "pinned_buffer", functools.cache(actors.pinned_buffer))
-    if fault == "rough convolutions":
-        return patch.object(arithmetic, "compute", _with_rough_convolutions(arithmetic.compute))
-    owner, name, old, new = REWRITES[fault]
-    function = inspect.unwrap(getattr(owner, name))
-    source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(old) == 1, f"{old!r} is no longer once in {function.__qualname__}"
-    defined = {}
-    exec(source.replace(old, new), function.__globals__, defined)
-    return patch.object(owner, name, defined[name])
+    return FAULTS[fault]()
 
 
-def _with_rough_convolutions(compute):
+def wrapping(owner, name):
+    """Makes a fault of a function, which gets the real one before its arguments."""
+
+    def as_a_fault(wrapper):
+        def fault():
+            real = getattr(owner, name)
+            return patch.object(owner, name, lambda *given, **by: wrapper(real, *given, **by))
+
+        return fault
+
+    return as_a_fault
+
+
+kernel, upload = wrapping(arithmetic, "compute"), wrapping(copies, "upload")
+play, learn, overlap = (
+    wrapping(ENGINES["fast"], verb) for verb in ("play", "learn", "learn_while_playing")
+)
+
+
+# In the device
+
+
+def events_that_do_not_wait():
+    return patch.multiple(streams.Event, synchronize=lambda _: None, elapsed_time=lambda *_: 0)
+
+
+def streams_that_do_not_wait():
+    return patch.object(streams.Stream, "wait_stream", lambda *_: None)
+
+
+def one_pinned_buffer_for_each_shape():
+    zeros = torch.zeros
+    shared = functools.cache(zeros)
+    return patch.object(
+        torch,
+        "zeros",
+        lambda *size, **kind: (shared if "pin_memory" in kind else zeros)(*size, **kind),
+    )
+
+
+def frames_become(change):
+    @upload
+    def changed(real, host, memory, stream):
+        real(host, memory, stream)
+        if memory.dtype == torch.uint8:
+            memory.copy_(change(memory))
+
+    return changed
+
+
+def logits_become(change):
+    @kernel
+    def changed(real, op, args, kwargs):
+        result = real(op, args, kwargs)
+        return change(result) if op is aten.addmm.default and 1 < result.shape[1] < 18 else result
+
+    return changed
+
+
+@kernel
+def samples_that_are_not_copied(real, op, args, kwargs):
+    is_lost = op is aten.copy_.default and (args[0].dtype, args[0].dim()) == (torch.int64, 1)
+    return args[0] if is_lost else real(op, args, kwargs)
+
+
+@kernel
+def a_blind_policy(real, op, args, kwargs):
+    if op is aten.convolution.default and not torch.is_grad_enabled():
+        args = (args[0] * 0, *args[1:])
+    return real(op, args, kwargs)
+
+
+def no_weight_gradient(in_every_layer):
+    @kernel
+    def lost(real, op, args, kwargs):
+        result = real(op, args, kwargs)
+        if op is aten.convolution_backward.default and (in_every_layer or result[0] is None):
+            result[1].zero_()
+        return result
+
+    return lost
+
+
+@kernel
+def clipping_by_a_constant(real, op, args, kwargs):
+    if kwargs.get("grad_scale") is not None:
+        kwargs = kwargs | {"grad_scale": torch.tensor(2.0)}
+    return real(op, args, kwargs)
+
+
+def rough_convolutions():
     """No fault: as cuDNN's Winograd and FFT kernels, with an error of 1e-4 of the output's size."""
     generator = torch.Generator().manual_seed(0)
 
     def roughen(tensor):
         if tensor is None:
             return None
-        return tensor + 1e-4 * tensor.std() * torch.randn(tensor.shape, generator=generator).to(
-            tensor
-        )
+        noise = torch.randn(tensor.shape, generator=generator).to(tensor)
+        return tensor + 1e-4 * tensor.std() * noise
 
-    def rough(op, args, kwargs):
-        result = compute(op, args, kwargs)
+    @kernel
+    def rough(real, op, args, kwargs):
+        result = real(op, args, kwargs)
         if op not in arithmetic.CONVOLUTIONS:
             return result
         return roughen(result) if torch.is_tensor(result) else tuple(map(roughen, result))
 
-    return rough
+    return rough()
+
+
+# In torch
+
+
+@wrapping(torch.Tensor, "dot")
+def a_norm_that_the_host_reads(real, *vectors):
+    result = real(*vectors)
+    result.item()
+    return result
+
+
+@learn
+def a_cpu_gradient_that_is_off(real, *arguments):
+    @wrapping(aten.convolution_backward, "default")
+    def off(backward, *given, **options):
+        of_input, of_weight, of_bias = backward(*given, **options)
+        return of_input, of_weight * 1.1 if of_input is None else of_weight, of_bias
+
+    with off():
+        return real(*arguments)
+
+
+# Around the engine's verbs
+
+
+@play
+def always_action_0(real, engine, pools, noise):
+    noise = noise.copy()
+    noise[..., 0] = 1e9
+    return real(engine, pools, noise)
+
+
+@learn
+def a_frozen_learning_rate(real, engine, batch, minibatches, _learning_rate):
+    return real(engine, batch, minibatches, 1e-4)
+
+
+@learn
+def a_rebound_learning_rate(real, engine, *arguments):
+    engine.learner.optimiser.learning_rate = torch.zeros((), device=engine.device)
+    return real(engine, *arguments)
+
+
+@learn
+def a_gradient_that_is_not_summed(real, engine, *arguments):
+    with patch.object(engine.ranks, "sum_gradient"):
+        return real(engine, *arguments)
+
+
+@learn
+def stale_bfloat16_weights(real, engine, *arguments):
+    with patch.object(engine.network, "refresh"):
+        return real(engine, *arguments)
+
+
+@overlap
+def an_actor_on_the_learners_weights(real, engine, *arguments):
+    for actor in engine.rollout.actors:
+        actor.network = engine.network
+    return real(engine, *arguments)
+
+
+@overlap
+def an_actor_that_keeps_its_weights(real, engine, *arguments):
+    with patch.object(engine, "actors_network", engine.network):  # So nothing is copied.
+        return real(engine, *arguments)
+
+
+@overlap
+def a_learner_on_the_actors_frames(real, engine, *arguments):
+    engine.learner.frames = engine.played_frames.flatten(0, 1)
+    return real(engine, *arguments)
+
+
+@overlap
+def an_update_before_the_rollout(real, engine, batch, minibatches, learning_rate, *rollout):
+    engine.hand_over()
+    losses = engine.learn(batch, minibatches, learning_rate)
+    with patch.object(engine, "learn", return_value=losses):
+        return real(engine, batch, minibatches, learning_rate, *rollout)
+
+
+FAULTS = {
+    "actions read without waiting": events_that_do_not_wait,
+    "two pools sharing a staging slice": one_pinned_buffer_for_each_shape,
+    "transposed frames": frames_become(lambda frames: frames.mT.clone()),
+    "frozen frames": frames_become(lambda frames: torch.full_like(frames, 7)),
+    "graph inputs not copied": samples_that_are_not_copied,
+    "a missing stream wait": streams_that_do_not_wait,
+    "streams that start too early": streams_that_do_not_wait,
+    "a host read inside a capture": a_norm_that_the_host_reads,
+    "a lost gradient": no_weight_gradient(in_every_layer=True),
+    "no gradient for the first layer": no_weight_gradient(in_every_layer=False),
+    "a policy with frozen inputs": a_blind_policy,
+    "all-zero logits": logits_become(lambda logits: logits * 0),
+    "outputs that are not finite": logits_become(lambda logits: logits / 0),
+    "no clipping": clipping_by_a_constant,
+    "a CPU gradient 10% off": a_cpu_gradient_that_is_off,
+    "a reference that keeps its gradient": lambda: patch.object(torch.nn.Module, "zero_grad"),
+    "always action 0": always_action_0,
+    "a frozen learning rate": a_frozen_learning_rate,
+    "a rebound learning rate": a_rebound_learning_rate,
+    "a gradient that is not summed": a_gradient_that_is_not_summed,
+    "stale bfloat16 weights": stale_bfloat16_weights,
+    "an actor that reads the learner's weights": an_actor_on_the_learners_weights,
+    "an actor that keeps its first weights": an_actor_that_keeps_its_weights,
+    "a learner that reads the actor's frames": a_learner_on_the_actors_frames,
+    "an update before the rollout": an_update_before_the_rollout,
+    "rough convolutions": rough_convolutions,
+}

@@ -15,10 +15,10 @@ import ppo_atari
 from planted import plant
 from ppo_atari import Config, cli
 from ppo_atari.algorithms.base import Losses
+from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import EngineState
 from ppo_atari.engines.fast.autograd_learner import AutogradLearner
 from ppo_atari.engines.fast.engine import FastEngine
-from ppo_atari.training import planning
 from simulated_accelerator import streams
 from support import SMALL, relative_error, words
 from toys import cues
@@ -27,6 +27,7 @@ TOY = SMALL | {"num_iterations": 2, "warmup_iterations": 0, "cpus": 1}
 # Two pools on an accelerator, masked rows, and a learning rate that changes.
 GAME = TOY | {"num_steps": 6, "max_episode_steps": 4, "self_check": False}
 SIMULATED = {"device": "cudasim:1"}  # Not 0, which is current unless the product says otherwise.
+BUILD_ENGINE = "ppo_atari.training.run.build_engine"
 CAPTURED = {"cudagraphs": True}
 # In fp32 most errors are near 1e-5, but one ReLU that rounding switches gives 0.01.
 TOLERANCES = {"fp32": 0.03, "tf32": 0.15, "bf16": 0.3}
@@ -44,7 +45,7 @@ class Stop(Exception):
 
 def train(flags, fault=None, planted_after=None, stop_after=None, toys=0, network=None):
     """`fault` is there from the start, or from the end of iteration `planted_after`."""
-    iterations, engines, build_engine = [], [], planning.build_engine
+    iterations, engines = [], []
     with ExitStack() as stack:
 
         def build(spec):
@@ -59,7 +60,7 @@ def train(flags, fault=None, planted_after=None, stop_after=None, toys=0, networ
                 raise Stop
 
         stack.enter_context(plant(fault) if fault and not planted_after else nullcontext())
-        stack.enter_context(patch.object(planning, "build_engine", build))
+        stack.enter_context(patch(BUILD_ENGINE, build))
         envs = cues(toys) if toys else None
         result = ppo_atari.train(Config(**flags), envs=envs, on_iteration=note, network=network)
     return Trained(result, iterations, engines[0].state())
@@ -86,14 +87,16 @@ def traffic_of_an_iteration(flags):
 
     def counted(method):
         def call(*arguments):
-            streams.traffic.clear()
+            if method.__name__ == "play":
+                streams.traffic.clear()
             result = method(*arguments)
             counts.append(dict(streams.traffic))
+            streams.traffic.clear()
             return result
 
         return patch.object(FastEngine, method.__name__, call)
 
-    with counted(FastEngine.collect), counted(FastEngine.update):
+    with counted(FastEngine.play), counted(FastEngine.summarise):
         train(flags)
     return counts[-2:]
 
@@ -103,18 +106,18 @@ def train_as_a_rank(flags, waits=0.0):
 
     The first vote after each rollout lasts `waits` seconds, as it does if another rank is late.
     """
-    collect, all_reduce, votes = FastEngine.collect, dist.all_reduce, [0]
+    play, all_reduce, votes = FastEngine.play, dist.all_reduce, [0]
 
-    def noted(engine, noise):
+    def noted(*arguments):
         votes.append(0)
-        return collect(engine, noise)
+        return play(*arguments)
 
     def counted(tensor, op=dist.ReduceOp.SUM, **options):
         time.perf_counter.skip(0 if votes[-1] else waits)
         votes[-1] += op == dist.ReduceOp.MAX
         return all_reduce(tensor, op, **options)
 
-    with patch.object(FastEngine, "collect", noted), patch.object(dist, "all_reduce", counted):
+    with patch.object(FastEngine, "play", noted), patch.object(dist, "all_reduce", counted):
         trained = train(flags)
     return trained, votes[1:]
 

@@ -11,14 +11,12 @@ import torch
 
 from ppo_atari import cli
 from ppo_atari.config import Config
+from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.envs.vector import VectorEnvFactory
-from ppo_atari.networks import find_architecture
-from ppo_atari.networks.costs import count_costs
 from ppo_atari.runtime.launch_protocol import ONE_NODE
 from ppo_atari.runtime.ranks import Ranks
-from ppo_atari.training import planning
 from ppo_atari.training.seeds import Seeds
 from ppo_atari.util.paths import PACK
 
@@ -106,22 +104,22 @@ class Trainee:
         envs = VectorEnvFactory(envs) if envs else AtariFactory(config)
         self.seeds = Seeds(config.seed, config.num_envs, stream)
         self.actions = envs.spaces.actions
-        architecture = find_architecture(config, envs.spaces)
         place = torch.device(on), cpus, ranks or Ranks()
-        spec = EngineSpec(
-            self.config, envs, self.seeds.games(), *place, architecture, count_costs(architecture)
-        )
-        self.engine = planning.build_engine(spec)
+        self.engine = build_engine(EngineSpec(self.config, envs, self.seeds.games(), *place))
 
     def collect(self, number=1):
         noise = self.seeds.action_noise(number, self.config.num_steps, self.actions)
-        self.trajectory, _ = self.engine.collect(noise)
+        self.trajectory, _ = self.engine.play(self.engine.pools, noise)
 
     def minibatches(self, number=1):
         return self.engine.algorithm.minibatches(self.seeds.minibatch_generator(number))
 
-    def update(self, number=1, learning_rate=2.5e-4):
-        return self.engine.update(self.trajectory, self.minibatches(number), learning_rate).figures
+    def update(self, number=1, learning_rate=2.5e-4, minibatches=None):
+        engine, batch = self.engine, self.batch().to(self.engine.device)
+        samples = torch.from_numpy(self.minibatches(number) if minibatches is None else minibatches)
+        engine.hand_over()
+        losses = engine.learn(batch, samples.to(engine.device), learning_rate)
+        return engine.summarise(losses, batch).figures
 
     def iterate(self, number=1, learning_rate=2.5e-4):
         self.collect(number)

@@ -26,7 +26,9 @@ def for_ever(train, flags, *arguments):
 def test_an_interrupted_sweep_continues_and_a_failed_point_is_marked(fork, run, refused):
     # One env has too few samples for the minibatches.
     command = ["sweep", *words(SHORT, num_envs="1,2", num_minibatches=9), "--cpus", "1", "2"]
-    child = fork(*command, first=partial(at_a_call, "ppo_atari.bench.sweep._train", 4, for_ever))
+    child = fork(
+        *command, first=partial(at_a_call, "ppo_atari.bench.sweep.train_afresh", 4, for_ever)
+    )
     child.until(lambda: has_iterations(next(Path("runs").glob("*/envs2-cpus2"), "none"), 1))
     assert "in use by a running process" in refused(*command)
     child.signal(signal.SIGINT)
@@ -53,30 +55,15 @@ def test_a_sweep_over_widths_names_the_one_from_which_the_device_is_waited_for(r
         busy = {1: 0.2, 2: 0.45, 4: 0.8, 8: 0.95}[config.network_width]
         lines = [line | {"device_seconds": busy * line["seconds"]} for line in lines_in(folder)]
         write_lines(folder / "iterations.jsonl", lines)
-        assert config.network == "resnet"
+        assert (config.network, config.num_minibatches, config.checkpoint_every) == (
+            "resnet",
+            None,
+            0,
+        )
         return 0, ""
 
-    monkeypatch.setattr("ppo_atari.bench.sweep._train", train_on_a_gpu)
+    monkeypatch.setattr("ppo_atari.bench.sweep.train_afresh", train_on_a_gpu)
     command = ["sweep", "--cpus=1", "--num-envs=8", "--output-dir=out", "--network-width"]
     assert "at every width measured, it waits mostly for the CPUs" in run(*command, 1, 2).out
     found = strict(run(*command, 4, 8, "--json").out)
     assert found["turning_points"] == [{"num_envs": 8, "cpus": 1, "network_width": 4}]
-
-
-@pytest.mark.parametrize(("key_is_stored", "count"), [(True, 4), (False, 16)])
-def test_a_sweep_keeps_the_minibatches_that_it_began_with(run, monkeypatch, key_is_stored, count):
-    counts = []
-
-    def train(flags, *_):
-        config = Config(**command_line.read(Config, flags))
-        counts.append(config.resolved(1, False, 1).num_minibatches)
-        output_folder(config.output_dir, steady(100), status="ok")
-        return 0, ""
-
-    monkeypatch.setattr("ppo_atari.bench.sweep._train", train)
-    stored = strict(run("sweep", "--cpus=1", "--num-envs=2", "--output-dir=out", "--json").out)
-    if not key_is_stored:
-        del stored["sized_minibatches"]
-    write_lines("out/sweep.json", [stored])
-    run("sweep", "--cpus=1", "--num-envs=8", "--output-dir=out")
-    assert counts == [1, count]

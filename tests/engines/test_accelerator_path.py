@@ -53,7 +53,7 @@ SYMPTOMS = {
     "graph inputs not copied": "differ",
     "a missing stream wait": "neither waits",
     "a host read inside a capture": "waits for the device during a capture",
-    "a rebound gradient": "differ",
+    "a lost gradient": "differ",
     "a rebound learning rate": "memory that has been freed",
 }
 

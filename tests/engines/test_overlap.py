@@ -30,13 +30,13 @@ IMPALA = {"algorithm": "impala"}
 def test_each_rollout_is_played_with_the_weights_from_one_update_earlier(trainee, engine):
     made = trainee(cues(2), engine=engine, overlap=True, num_iterations=4, learning_rate=0.01)
     weights, learnt = [made.engine.state().weights], []
-    update = made.engine.update_while_collecting
+    targets = made.engine.algorithm.targets
 
-    def noting(trajectory, *others):
+    def noting(trajectory):
         learnt.append((trajectory.frames.flatten(0, 1).clone(), trajectory.values[:-1].flatten()))
-        return update(trajectory, *others)
+        return targets(trajectory)
 
-    made.engine.update_while_collecting, lags = noting, []
+    made.engine.algorithm.targets, lags = noting, []
     for iteration in Loop(made.engine, made.seeds, RunCounters()).measure():
         weights.append(made.engine.state().weights)
         lags.append(iteration.policy_lag)

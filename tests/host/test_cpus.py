@@ -2,7 +2,9 @@ import os
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import pynvml
 import pytest
 import torch
 from hypothesis import given
@@ -60,7 +62,7 @@ def budgets(root, mask, devices=("0",), **environ):
 
 @pytest.fixture(autouse=True)
 def no_real_gpus(monkeypatch):
-    monkeypatch.setattr("ppo_atari.host.gpus._nvidia_folder", lambda *_: None)
+    monkeypatch.setattr("pynvml.nvmlInit", Mock(side_effect=pynvml.NVMLError_DriverNotLoaded))
 
 
 @pytest.mark.parametrize(

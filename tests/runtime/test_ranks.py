@@ -48,7 +48,7 @@ def test_two_ranks_give_the_update_of_one_process_on_the_joined_batch(simulators
         alone = trainee(engine=engine, num_envs=2 * ranked.ENVS, **ranked.FLAGS)
         start = alone.flat()
         alone.collect()
-        expected = alone.engine.update(alone.trajectory, ranked.joined(minibatches), 2.5e-4).figures
+        expected = alone.update(minibatches=ranked.joined(minibatches))
         assert losses == pytest.approx(expected, rel=0.01, abs=1e-4)
         assert relative_error(flat(first.weights) - start, alone.flat() - start) < 0.02
 
@@ -118,7 +118,7 @@ def with_the_timeout_nearly_over(collect, *arguments):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda n: n.name)
 def test_a_rank_that_dies_or_hangs_ends_the_other(fork, number):
     flags = words(ENDLESS, output_dir="out", peer_timeout=3600, checkpoint_every=1000)
-    at_the_third_rollout = partial(at_a_call, "ppo_atari.engines.base.Engine.collect", 3)
+    at_the_third_rollout = partial(at_a_call, "ppo_atari.engines.FastEngine.play", 3)
     hurry = partial(at_the_third_rollout, with_the_timeout_nearly_over)
     fail = partial(at_the_third_rollout, partial(after_a_signal, number))
     ours, theirs = rank_variables(2)
@@ -160,14 +160,14 @@ def test_ranks_that_differ_in_what_they_learn_are_refused(simulators):
 
 def train_with_other_weights(flags, after_the_start):
     """As on a CPU that rounds the first weights differently, or one that makes an error later."""
-    initial, update = Architecture.initial, FastEngine.update
+    initial, update = Architecture.initial, FastEngine.learn
 
     def spoil(engine, *arguments):
         engine.parameters()[0][7] += 0.01
         return update(engine, *arguments)
 
     other_start = patch.object(Architecture, "initial", lambda self, seed: initial(self, seed + 1))
-    with patch.object(FastEngine, "update", spoil) if after_the_start else other_start:
+    with patch.object(FastEngine, "learn", spoil) if after_the_start else other_start:
         return scenarios.train(flags, toys=2)
 
 

@@ -34,7 +34,7 @@ def copy(host, on_device, is_upload, non_blocking):
     is_async = non_blocking and _is_pinned(host) and host.is_contiguous()
     memory, allocation = on_device.memory, on_device.allocation
     read, written = ([], [allocation]) if is_upload else ([allocation], [])
-    start = functools.partial(_upload if is_upload else _download, host, memory)
+    start = functools.partial(upload if is_upload else download, host, memory)
     if thread.capture:
         if not is_async:
             raise Fault("a blocking or pageable copy during a capture")
@@ -49,7 +49,7 @@ def copy(host, on_device, is_upload, non_blocking):
         stream.synchronize()
 
 
-def _upload(host, memory, stream):
+def upload(host, memory, stream):
     memory.copy_(host)
     sent = host.clone()
 
@@ -60,7 +60,7 @@ def _upload(host, memory, stream):
     thread.unfinished.append((stream, stream.after[stream], finish))
 
 
-def _download(host, memory, stream):
+def download(host, memory, stream):
     value = memory.clone()
     fill_with_junk(host)
     thread.unfinished.append((stream, stream.after[stream], lambda: host.copy_(value)))

@@ -107,7 +107,7 @@ def test_a_folder_in_use_is_not_resumed_twice(fork, refused):
 
 
 def test_running_out_of_memory_names_the_flags_to_lower(run, monkeypatch):
-    monkeypatch.setattr(FastEngine, "update", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(FastEngine, "learn", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     said = run("train", *words(SHORT, output_dir="out"), status=1).err
     assert f"out of memory: {FLAGS_TO_LOWER}" in said
     assert result_in("out")["status"] == "failed"

@@ -7,7 +7,7 @@ import pytest
 
 from cutting import cut_short
 from ppo_atari import RunFailed
-from ppo_atari.training import planning
+from scenarios import BUILD_ENGINE
 from support import ENDLESS, SHORT, has_iterations, lines_in, result_in, words
 
 pytestmark = pytest.mark.toy_atari
@@ -43,7 +43,7 @@ def test_on_a_finished_run_it_does_nothing(run, refused, has_checkpoint):
 
 
 def test_a_run_that_ended_before_its_first_checkpoint_starts_again(run):
-    with patch.object(planning, "build_engine", side_effect=RunFailed("the node was lost")):
+    with patch(BUILD_ENGINE, side_effect=RunFailed("the node was lost")):
         run(*AUTO, status=1)
     run(*AUTO)
     assert (result_in("out")["status"], len(lines_in("out"))) == ("ok", 3)

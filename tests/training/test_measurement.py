@@ -35,7 +35,7 @@ def slowed_loop(made, counters):
 
         return call
 
-    made.engine.collect, made.engine.update = map(slowed, (made.engine.collect, made.engine.update))
+    made.engine.play, made.engine.learn = map(slowed, (made.engine.play, made.engine.learn))
     return Loop(made.engine, made.seeds, counters), clock
 
 
@@ -150,7 +150,7 @@ def test_throttling_is_noticed(monkeypatch):
 @pytest.mark.parametrize("on", ["cpu", "cuda"])
 def test_the_limit_joins_arithmetic_and_emulation_on_any_device(monkeypatch, on):
     monkeypatch.setattr(limit, "arithmetic_rate", lambda *_: 216.8e9)
-    monkeypatch.setattr(limit, "_emulator_rate", lambda _, envs, *__: 100 * envs)
+    monkeypatch.setattr(limit, "rate_of_random_play", lambda _, envs, *__: 100 * envs)
     found = limit.measure(
         Config().resolved(10, False, 1), Costs(18.7e6, 30.825e6, 0), torch.device(on), 10, None
     )
@@ -161,7 +161,7 @@ def test_the_limit_joins_arithmetic_and_emulation_on_any_device(monkeypatch, on)
 
 @pytest.mark.parametrize("rates", [{32: 900, 8: 700}, {32: 700, 8: 900}], ids=["sync", "async"])
 def test_e_is_the_better_of_envpools_two_modes(monkeypatch, rates):
-    monkeypatch.setattr(limit, "_emulator_rate", lambda _, envs, batch, *__: rates[batch])
+    monkeypatch.setattr(limit, "rate_of_random_play", lambda _, envs, batch, *__: rates[batch])
     assert limit.emulator_rate(None, 2, 2, None) == 900
 
 

@@ -179,13 +179,13 @@ def test_the_report_names_the_tensor_that_is_worst_for_its_tolerance(run):
 
 
 def test_it_is_outside_the_clock_and_in_the_result(run, monkeypatch, clock):
-    measure = SelfCheck._measure
+    check = SelfCheck.run
 
-    def an_hour_long(check):
+    def an_hour_long(*arguments):
         clock.skip(3600)
-        return measure(check)
+        return check(*arguments)
 
-    monkeypatch.setattr(SelfCheck, "_measure", an_hour_long)
+    monkeypatch.setattr(SelfCheck, "run", an_hour_long)
     run("train", *words(SHORT, warmup_iterations=0, output_dir="out"), "--self-check")
     result = result_in("out")
     assert (clock() // 3600, result["config"]["self_check"]) == (2, True)

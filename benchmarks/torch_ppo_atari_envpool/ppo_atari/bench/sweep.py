@@ -40,7 +40,7 @@ def measure(point: Point, given: dict[str, Any], sweep_folder: Path, stop: StopR
     folder = next(sweep_folder / name for name in names if not (sweep_folder / name).exists())
     own = {"num_envs": point.num_envs, "cpus": point.cpus, "output_dir": folder}
     own |= {"network_width": point.network_width} if point.network_width else {}
-    status, message = _train(command_line.to_words(given | own), point.cpus, stop)
+    status, message = train_afresh(command_line.to_words(given | own), point.cpus, stop)
     if status:
         stop.check()
     if status - 128 in STOP_SIGNALS:  # The point was not at fault, and stays waiting.
@@ -55,7 +55,7 @@ def measure(point: Point, given: dict[str, Any], sweep_folder: Path, stop: StopR
         point.steps_per_second, point.std_percent = columns.perf, columns.std_percent
 
 
-def _train(words: list[str], cpus: int, stop: StopRequest) -> tuple[int, str]:
+def train_afresh(words: list[str], cpus: int, stop: StopRequest) -> tuple[int, str]:
     """A fresh process, on no more CPUs than its budget: a thread count alone is no limit."""
     allowed = topology.read_cpus(os.sched_getaffinity(0), cgroups.ROOT)
     chosen = [cpu.id for cpu in sorted(allowed)[:cpus]]

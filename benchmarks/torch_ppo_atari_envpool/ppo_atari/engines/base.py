@@ -1,9 +1,9 @@
-"""What the loop asks of an engine."""
+"""What the loop asks of an engine: to `play`, to `learn`, or to `learn_while_playing`."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,8 +20,9 @@ from ppo_atari.config import Config, ResolvedConfig
 from ppo_atari.config.training import BatchShape
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Pool, Spaces
 from ppo_atari.errors import Diverged
+from ppo_atari.networks import find_architecture
 from ppo_atari.networks.architecture import Architecture, Weights
-from ppo_atari.networks.costs import Costs
+from ppo_atari.networks.costs import Costs, count_costs
 from ppo_atari.runtime.ranks import Ranks
 
 _BOOKKEEPING_BYTES = 500  # For each sample: noise, outputs, targets and its places in minibatches.
@@ -36,9 +37,17 @@ class EngineSpec:
     env_seeds: Sequence[int]
     device: torch.device
     cpu_budget: int
-    ranks: Ranks
-    architecture: Architecture
-    costs: Costs
+    ranks: Ranks = field(default_factory=Ranks)
+    network: Architecture | None = None
+    """Left out: the one that the flags name."""
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return self.network or find_architecture(self.config, self.envs.spaces)
+
+    @cached_property
+    def costs(self) -> Costs:
+        return count_costs(self.architecture)
 
     @cached_property
     def algorithm(self) -> Algorithm[Any]:
@@ -108,28 +117,6 @@ class Engine(ABC):
     ) -> int:
         """The memory that grows with the batch, on the device that trains."""
 
-    def collect(self, noise: NDArray[np.float32]) -> tuple[Trajectory, RolloutTimes]:
-        return self.play(self.pools, noise)
-
-    def update(
-        self, trajectory: Trajectory, minibatches: NDArray[np.int64], learning_rate: float
-    ) -> Update:
-        """Learn from the trajectory that was collected last."""
-        self.hand_over()
-        batch, samples = self._on_device(trajectory, minibatches)
-        return self._summarise(self.learn(batch, samples, learning_rate), batch)
-
-    def update_while_collecting(
-        self,
-        trajectory: Trajectory,
-        minibatches: NDArray[np.int64],
-        learning_rate: float,
-        noise: NDArray[np.float32],
-    ) -> tuple[Update, Overlap]:
-        batch, samples = self._on_device(trajectory, minibatches)
-        overlap = self.learn_while_playing(batch, samples, learning_rate, self.pools, noise)
-        return self._summarise(overlap.losses, batch), overlap
-
     def learn_while_playing(
         self,
         batch: Targets,
@@ -186,17 +173,11 @@ class Engine(ABC):
         self.played_frames = played
         self.learnt_frames = torch.zeros_like(played) if self.config.overlap else played
 
-    def _on_device(
-        self, trajectory: Trajectory, minibatches: NDArray[np.int64]
-    ) -> tuple[Targets, Tensor]:
-        batch = self.algorithm.targets(trajectory).to(self.device)
-        return batch, torch.from_numpy(minibatches).to(self.device)
-
     def _passes_target_kl(self, approx_kl: Tensor) -> bool:
         limit = self.config.target_kl
         return limit is not None and float(self.ranks.sum(approx_kl.detach().clone())) > limit
 
-    def _summarise(self, losses: Tensor, batch: Targets) -> Update:
+    def summarise(self, losses: Tensor, batch: Targets) -> Update:
         """Reads the figures from the device, once. `losses` has a row for each minibatch."""
         statistics = self.algorithm.statistics(batch, self.ranks.sum)
         means = Losses(*self.ranks.sum(losses.mean(0)))

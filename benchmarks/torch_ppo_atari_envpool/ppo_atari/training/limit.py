@@ -51,7 +51,7 @@ def of_all_ranks(own: Limit, ranks: Ranks) -> Limit:
 def emulator_rate(games: AtariFactory, run_envs: int, cpus: int, check: Check) -> float:
     envs = max(FEWEST_ENVS, run_envs, ENVS_PER_CPU * cpus)
     batches = (envs, asynchronous_batch(envs))
-    return max(_emulator_rate(games, envs, batch, cpus, check) for batch in batches)
+    return max(rate_of_random_play(games, envs, batch, cpus, check) for batch in batches)
 
 
 def asynchronous_batch(envs: int) -> int:
@@ -59,7 +59,9 @@ def asynchronous_batch(envs: int) -> int:
     return max(1, envs // 4)
 
 
-def _emulator_rate(games: AtariFactory, envs: int, batch: int, cpus: int, check: Check) -> float:
+def rate_of_random_play(
+    games: AtariFactory, envs: int, batch: int, cpus: int, check: Check
+) -> float:
     return batch * _best_rate(random_play(games, envs, batch, cpus), check, 2 * _ROUND_SECONDS)
 
 

@@ -2,14 +2,33 @@
 
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from ppo_atari.engines.base import Engine
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ppo_atari.algorithms.trajectory import Trajectory
+from ppo_atari.engines.base import Engine, RolloutTimes, Update
 from ppo_atari.envs.base import FinishedGame
 from ppo_atari.errors import RunFailed
 from ppo_atari.results.counters import RunCounters
-from ppo_atari.results.iteration import Episode, Iteration
-from ppo_atari.training.schedule import schedule_for
+from ppo_atari.results.iteration import PHASES, Episode, Iteration
+from ppo_atari.runtime.device import is_accelerator, synchronize
 from ppo_atari.training.seeds import Seeds
+
+
+class Work(NamedTuple):
+    """One iteration's."""
+
+    phases: dict[str, float]
+    update: Update
+    games: list[FinishedGame]
+    """Those of the rollout that was learnt from."""
+    device_seconds: float | None
+    policy_lag: int = 0
+    learner_seconds: float | None = None
 
 
 class Loop:
@@ -17,7 +36,9 @@ class Loop:
 
     def __init__(self, engine: Engine, seeds: Seeds, counters: RunCounters) -> None:
         self._config, self._ranks = engine.config, engine.ranks
-        self._schedule = schedule_for(engine, seeds)
+        self._engine, self._seeds = engine, seeds
+        self.work = self._overlapped if engine.config.overlap else self._in_turn
+        self._unlearnt: tuple[Trajectory, list[FinishedGame]] | None = None
         self._counters = counters
         self._first = counters.iterations
         self._out_of_time = False
@@ -39,7 +60,69 @@ class Loop:
 
     def keep_busy(self) -> None:
         """An iteration's work that is not counted and teaches nothing."""
-        self._schedule.iterate(self._counters.iterations, learning_rate=0.0)
+        self.work(self._counters.iterations, learning_rate=0.0)
+
+    def _in_turn(self, number: int, learning_rate: float) -> Work:
+        """A rollout and then its update, so that every action is on-policy."""
+        engine = self._engine
+        engine.ranks.take_seconds()
+        noise, minibatches = self._noise(number), self._minibatches(number)
+        trajectory, times = engine.play(engine.pools, noise)
+
+        played = time.perf_counter()
+        batch = engine.algorithm.targets(trajectory).to(engine.device)
+        losses = engine.learn(batch, minibatches.to(engine.device), learning_rate)
+        update = engine.summarise(losses, batch)
+        synchronize(engine.device)
+
+        phases = self._phases([times], time.perf_counter() - played)
+        busy = times.device_seconds + phases["update"] if is_accelerator(engine.device) else None
+        return Work(phases, update, engine.take_games(), busy)
+
+    def _overlapped(self, number: int, learning_rate: float) -> Work:
+        """Iteration k learns from rollout k, and meanwhile plays rollout k + 1 (Huang et al. 2023).
+
+        The last iteration plays one too, which nothing learns from, or its rate would be too high.
+        """
+        engine, rollouts, lag = self._engine, [], int(self._unlearnt is not None)
+        engine.ranks.take_seconds()
+        if self._unlearnt is None:
+            first, times = engine.play(engine.pools, self._noise(number))
+            self._unlearnt = first, engine.take_games()
+            rollouts.append(times)
+        trajectory, games = self._unlearnt
+        noise, minibatches = self._noise(number + 1), self._minibatches(number)
+
+        started = time.perf_counter()
+        batch = engine.algorithm.targets(trajectory).to(engine.device)
+        overlap = engine.learn_while_playing(
+            batch, minibatches.to(engine.device), learning_rate, engine.pools, noise
+        )
+        update = engine.summarise(overlap.losses, batch)
+        synchronize(engine.device)
+        rest = max(0.0, time.perf_counter() - started - sum(overlap.times.phases.values()))
+        self._unlearnt = overlap.trajectory, engine.take_games()
+        rollouts.append(overlap.times)
+
+        phases, learner = self._phases(rollouts, rest), overlap.learner_seconds
+        kernels = sum(one.device_seconds for one in rollouts) + (learner or phases["update"])
+        busy = min(kernels, sum(phases.values())) if is_accelerator(engine.device) else None
+        return Work(phases, update, games, busy, lag, learner)
+
+    def _noise(self, number: int) -> NDArray[np.float32]:
+        actions = self._engine.architecture.spaces.actions
+        return self._seeds.action_noise(number, self._config.num_steps, actions)
+
+    def _minibatches(self, number: int) -> Tensor:
+        generator = self._seeds.minibatch_generator(number)
+        return torch.from_numpy(self._engine.algorithm.minibatches(generator))
+
+    def _phases(self, rollouts: list[RolloutTimes], rest: float) -> dict[str, float]:
+        """`rest` is the time in which no rollout was played."""
+        phases = {x: sum(times.phases.get(x, 0.0) for times in rollouts) for x in PHASES}
+        phases["communication"] = min(rest, self._ranks.take_seconds())
+        phases["update"] = rest - phases["communication"]
+        return phases
 
     def _until(self, last: int, warmup: bool) -> Iterator[Iteration]:
         counters = self._counters
@@ -47,7 +130,7 @@ class Loop:
         while counters.iterations < last and not self._has_stopped():
             started, cpu_started = ended, cpu_ended
             learning_rate = self._config.learning_rate_at(counters.iterations + 1)
-            work = self._schedule.iterate(counters.iterations + 1, learning_rate)
+            work = self.work(counters.iterations + 1, learning_rate)
             seconds, phases = counters.seconds + time.perf_counter() - started, work.phases
             steps, episodes = self._gather_from_ranks(seconds, work.games)
             phases["communication"] += self._ranks.take_seconds()

@@ -7,7 +7,6 @@ import torch
 from ppo_atari.config import Config, ResolvedConfig
 from ppo_atari.config.training import CUSTOM_ENVS
 from ppo_atari.engines import ENGINES
-from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.envs import games
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.envs.base import EnvFactory
@@ -59,7 +58,3 @@ def resolve(
     resolved = config.resolved(cpus, accelerated, launcher.world_size, most_rates)
     refuse_differences(resolved, architecture.spaces, costs, ranks)
     return resolved
-
-
-def build_engine(spec: EngineSpec) -> Engine:
-    return ENGINES[spec.config.engine](spec)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ppo_atari.config import Config, ResolvedConfig
+from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.envs.base import EnvFactory
 from ppo_atari.errors import Refused
@@ -106,7 +107,6 @@ def train(request: TrainingRequest) -> Result:
             budget.count,
             ranks,
             architecture,
-            costs,
         )
         recorder = Recorder(run, spec, counters, request.observers, resumed)
         with closing(recorder), recorder.ending(request.stop):
@@ -129,7 +129,7 @@ def _carry_out(
         record.limit = limit.of_all_ranks(own, spec.ranks)
     with (
         closing(Meters(spec, budget, record)) as meters,
-        closing(planning.build_engine(spec)) as engine,
+        closing(build_engine(spec)) as engine,
     ):
         if resumed:
             engine.load(resumed.engine)

@@ -18,7 +18,7 @@ class Actor(ABC):
     """`storage` is the pool's part of the rollout's frames, by step and env."""
 
     def __init__(self, network: Network, storage: Tensor) -> None:
-        self._network, self._storage = network, storage
+        self.network, self._storage = network, storage
         self._device_seconds = 0.0
 
     def take_device_seconds(self) -> float:
@@ -47,7 +47,7 @@ class CpuActor(Actor):
             planes[..., channel] = frames[:, channel]
 
     def infer(self) -> NDArray[np.float32]:
-        return self._network.infer(self._frames).numpy()
+        return self.network.infer(self._frames).numpy()
 
 
 class DeviceActor(Actor):
@@ -82,7 +82,7 @@ class DeviceActor(Actor):
         self._frames.launch()
         self._inputs.copy_(self._transposed)
         self._storage.index_copy_(0, self._step.on_device, self._channels_last)
-        self._outputs.copy_(self._network.infer(self._inputs), non_blocking=True)
+        self._outputs.copy_(self.network.infer(self._inputs), non_blocking=True)
 
 
 class _Upload:

@@ -46,12 +46,12 @@ class AutogradLearner(Learner):
 
     def _forward_to_objective(self, samples: Tensor, targets: Tensor) -> _Pass:
         rows = self._algorithm.targets_type.unpacked(targets)
-        outputs = self._network.forward(self._frames.index_select(0, samples))
+        outputs = self._network.forward(self.frames.index_select(0, samples))
         losses = self._algorithm.losses(outputs[:, :-1], outputs[:, -1], rows)
         return outputs.detach(), self._algorithm.objective(losses, rows), None
 
     def _forward_to_outputs(self, samples: Tensor, targets: Tensor) -> _Pass:
-        outputs = self._network.forward(self._frames.index_select(0, samples))
+        outputs = self._network.forward(self.frames.index_select(0, samples))
         return outputs.detach(), outputs, self._algorithm.output_gradient(outputs.detach(), targets)
 
     def _fill_gradient(self, samples: Tensor, targets: Tensor) -> None:

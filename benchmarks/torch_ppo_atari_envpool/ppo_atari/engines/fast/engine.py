@@ -44,7 +44,7 @@ from ppo_atari.util.slices import even_slices
 
 class FastEngine(Engine):
     network: Network
-    _actors_network: Network
+    actors_network: Network
     learner: Learner
 
     @torch.no_grad()
@@ -111,7 +111,7 @@ class FastEngine(Engine):
 
     def load(self, state: EngineState) -> None:
         optimiser = self.learner.optimiser
-        for network in {self.network, self._actors_network}:
+        for network in {self.network, self.actors_network}:
             network.load(state.weights)
         for name, flat in optimiser.state.items():
             flat.copy_(self.network.layout.pack(state.optimiser.tensors[name]))
@@ -145,8 +145,8 @@ class FastEngine(Engine):
         return torch.cat(history)
 
     def _give_the_actor_the_weights(self) -> None:
-        if self._actors_network is not self.network:
-            self._actors_network.weights.copy_(self.network.weights)
+        if self.actors_network is not self.network:
+            self.actors_network.weights.copy_(self.network.weights)
 
     def _open_pools(self, spec: EngineSpec, arrangement: Arrangement) -> None:
         self.pools, self.env_threads = [], 0
@@ -162,12 +162,12 @@ class FastEngine(Engine):
         network = (
             TunedNetwork(spec, module.state_dict()) if is_tuned else ModuleNetwork(spec, module)
         )
-        self.network = self._actors_network = network
+        self.network = self.actors_network = network
         self._streams: Streams | None = None
         if spec.config.overlap and is_accelerator(spec.device):
             self._streams = Streams(spec.device, spec.ranks)
-            self._actors_network = ModuleNetwork(spec, spec.architecture.initial(spec.config.seed))
-        self.rollout = Rollout(spec, self._actors_network, self.pools, self._workers)
+            self.actors_network = ModuleNetwork(spec, spec.architecture.initial(spec.config.seed))
+        self.rollout = Rollout(spec, self.actors_network, self.pools, self._workers)
         self._store_frames_in(self.rollout.frames)
         frames, count = self.learnt_frames, arrangement.learner_workers
         if isinstance(network, TunedNetwork):

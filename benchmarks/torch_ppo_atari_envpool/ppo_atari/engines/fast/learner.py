@@ -16,7 +16,7 @@ class Learner(ABC):
     def __init__(self, spec: EngineSpec, network: Network, frames: Tensor) -> None:
         config = spec.config
         self._algorithm, self._ranks = spec.algorithm, spec.ranks
-        self._frames = frames.flatten(0, 1)
+        self.frames = frames.flatten(0, 1)
         self.optimiser = FlatOptimiser(
             spec.algorithm.optimiser, network.weights, config.max_grad_norm
         )

@@ -53,7 +53,7 @@ class PieceLearner(Learner):
         for piece in self._pieces[worker]:
             self._ranks.check()
             with torch.enable_grad():
-                outputs = self._network.forward(self._frames.index_select(0, samples[piece]))
+                outputs = self._network.forward(self.frames.index_select(0, samples[piece]))
             self._step_outputs[piece] = outputs
             output_gradient = self._algorithm.output_gradient(outputs.detach(), targets[piece])
             torch._foreach_add_(

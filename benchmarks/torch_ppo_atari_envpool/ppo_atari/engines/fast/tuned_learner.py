@@ -83,6 +83,6 @@ class TunedLearner(Learner):
         return torch.cat(outputs), joined
 
     def _backpropagate(self, samples: Tensor, targets: Tensor) -> tuple[Tensor, Gradients]:
-        outputs, inputs = self._network.forward(self._frames.index_select(0, samples))
+        outputs, inputs = self._network.forward(self.frames.index_select(0, samples))
         gradient = self._algorithm.output_gradient(outputs, targets)
         return outputs, self._network.backward(gradient, inputs)
