@@ -14,11 +14,9 @@ from typing import Literal
 
 from ppo_atari.config.options import Count, Options
 from ppo_atari.errors import Refused
-from ppo_atari.host import facts
-from ppo_atari.results.result import Machine
-from ppo_atari.util.file_reading import parsed, read_json
-from ppo_atari.util.file_writing import write_json
-from ppo_atari.util.paths import check_writable
+from ppo_atari.host.machine import describe_machine, installed_versions
+from ppo_atari.results.records import Machine
+from ppo_atari.util.files import check_writable, parsed, read_json, write_json
 from ppo_atari.util.schema import to_json
 
 from . import suites, tables
@@ -106,8 +104,8 @@ def main(options: PerfOptions, scratch: Path) -> None:
                 add(rounds, suites.SUITES[name](everyone))
             if name in suites.OF_A_COMMIT and tree:
                 add(baseline, suites.OF_A_COMMIT[name](tree))
-        write_json(path, to_json(SavedResult(facts.machine(), facts.versions(), rounds)))
-    print(f"{tables.render(rounds, baseline)}\n\n{facts.machine().cpu}. Saved as {path}")
+        write_json(path, to_json(SavedResult(describe_machine(), installed_versions(), rounds)))
+    print(f"{tables.render(rounds, baseline)}\n\n{describe_machine().cpu}. Saved as {path}")
 
 
 if __name__ == "__main__":

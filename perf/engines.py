@@ -7,11 +7,11 @@ from ppo_atari.engines.base import EngineSpec
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.envs.base import EnvFactory
 from ppo_atari.networks import find_architecture
-from ppo_atari.networks.costs import count_costs
-from ppo_atari.results.result import Limit
-from ppo_atari.runtime.torch_state import torch_settings
+from ppo_atari.networks.base import count_costs
+from ppo_atari.results.records import Limit
+from ppo_atari.runtime.device import torch_settings
 from ppo_atari.training import limit
-from ppo_atari.training.seeds import Seeds
+from ppo_atari.training.loop import Seeds
 
 
 def spec_for(

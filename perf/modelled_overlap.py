@@ -11,11 +11,10 @@ from torch import Tensor
 
 from ppo_atari.config import Config
 from ppo_atari.engines.base import Update
-from ppo_atari.engines.fast import overlap
+from ppo_atari.engines.fast import streams
 from ppo_atari.engines.fast.engine import FastEngine
-from ppo_atari.results.counters import RunCounters
-from ppo_atari.training.loop import Loop
-from ppo_atari.training.seeds import Seeds
+from ppo_atari.results.records import RunCounters
+from ppo_atari.training.loop import Loop, Seeds
 
 from . import free_device
 from .engines import spec_for
@@ -54,7 +53,7 @@ class OverlapModel:
     def _iterate(self) -> float:
         with (
             patch.object(self.engine.learner, "step", self._step),
-            patch.object(overlap, "DeviceSpan", lambda _: Span(self._queue)),
+            patch.object(streams, "DeviceSpan", lambda _: Span(self._queue)),
             # The free device has no numbers to read.
             patch.object(self.engine, "summarise", lambda *_: Update(0.0, {})),
         ):

@@ -16,14 +16,13 @@ import torch
 import ppo_atari
 from ppo_atari.algorithms import ppo
 from ppo_atari.config import Config, ResolvedConfig
-from ppo_atari.engines.fast.engine import FastEngine
+from ppo_atari.engines.fast.engine import FastEngine, run_out
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.host.cpus import find_budget
-from ppo_atari.record.folder import Folder
-from ppo_atari.record.observer import LiveRun
-from ppo_atari.results.result import Resources, RunRecord
-from ppo_atari.training.seeds import Seeds
-from ppo_atari.util.generators import run_out
+from ppo_atari.results.records import Resources, RunRecord
+from ppo_atari.training.folder import Folder
+from ppo_atari.training.loop import Seeds
+from ppo_atari.training.state import LiveRun
 
 from .engines import limit_for, spec_for
 

@@ -15,7 +15,7 @@ import stand_in_atari
 import stand_in_clock
 from children import executed, forked
 from ppo_atari import cli
-from ppo_atari.util.paths import PACK
+from ppo_atari.util.files import PACK
 from remote import Remote
 from scenarios import SIMULATED
 from support import STAND_INS, TESTS, Trainee, ppo_atari_after

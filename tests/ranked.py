@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from ppo_atari.runtime.launcher import read_launcher
-from ppo_atari.runtime.rendezvous import join_ranks
-from ppo_atari.runtime.signals import StopRequest
+from ppo_atari.runtime.ranks import join_ranks
+from ppo_atari.runtime.stopping import StopRequest
 from support import Trainee
 
 # The time limit gives the ranks masked rows, and the shuffles spread them unevenly.

@@ -17,8 +17,8 @@ from ppo_atari import Config, cli
 from ppo_atari.algorithms.base import Losses
 from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import EngineState
-from ppo_atari.engines.fast.autograd_learner import AutogradLearner
 from ppo_atari.engines.fast.engine import FastEngine
+from ppo_atari.engines.fast.learner import AutogradLearner
 from simulated_accelerator import streams
 from support import SMALL, relative_error, words
 from toys import cues

@@ -13,7 +13,7 @@ from perf.suites import OURS
 from perf.timing import Work, time_trainer
 from perf.trainers import TICK, read_config
 from ppo_atari import Config, RunFailed
-from ppo_atari.util.paths import PACK
+from ppo_atari.util.files import PACK
 from support import ROOT, strict
 
 TINY = Work(envs=1, minibatches=1, measured=2, steps=4)

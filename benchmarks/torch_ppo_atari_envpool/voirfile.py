@@ -6,8 +6,8 @@ from typing import Any
 from voir import configurable
 from voir.instruments import dash
 
-from ppo_atari.config.voir_options import VoirOptions
-from ppo_atari.record.voir_events import attach
+from ppo_atari.config.config import VoirOptions
+from ppo_atari.training.voir_events import attach
 
 
 @configurable

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 
 from ppo_atari.config import ResolvedConfig
-from ppo_atari.networks.resnet import HIDDEN, ResNet
+from ppo_atari.networks.models import RESNET_HIDDEN, ResNet
 
 from . import env_settings, read_config, tick
 
@@ -48,7 +48,7 @@ class ResNetFeatures(BaseFeaturesExtractor):
     """Our ResNet without its heads, for which the policy has its own."""
 
     def __init__(self, frames: Any, width: int) -> None:
-        super().__init__(frames, HIDDEN)
+        super().__init__(frames, RESNET_HIDDEN)
         network = ResNet(frames.shape, actions=1, width=width)
         self.layers = nn.Sequential(
             network.stages, nn.ReLU(), nn.Flatten(), network.hidden, nn.ReLU()

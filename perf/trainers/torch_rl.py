@@ -17,8 +17,8 @@ from torchrl.objectives.value import GAE
 from ppo_atari.algorithms.ppo import Ppo
 from ppo_atari.config import ResolvedConfig
 from ppo_atari.envs.atari import AtariFactory
-from ppo_atari.networks.architecture import Architecture
-from ppo_atari.networks.nature import NatureCnn
+from ppo_atari.networks.base import Architecture
+from ppo_atari.networks.models import NatureCnn
 
 from . import env_settings, read_config, tick
 

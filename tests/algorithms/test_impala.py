@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 import ppo_atari
 import scenarios
 from ppo_atari import Config
-from ppo_atari.algorithms.base import PADDING
+from ppo_atari.algorithms.base import PADDING, Trajectory
 from ppo_atari.algorithms.impala import Impala, v_trace
-from ppo_atari.algorithms.trajectory import Trajectory
 from scenarios import TOY
 from support import flat, relative_error, words
 from toys import Delayed, cues, vector

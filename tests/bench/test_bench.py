@@ -15,16 +15,15 @@ import psutil
 import pytest
 
 import ppo_atari
-from ppo_atari.bench.changes import workload_changes
-from ppo_atari.bench.workload import find_workload, read_workload
+from ppo_atari.bench.workloads import find_workload, read_workload, workload_changes
 from ppo_atari.config import Config, command_line
 from ppo_atari.errors import RunFailed
-from ppo_atari.runtime import siblings
+from ppo_atari.runtime import launcher
 from ppo_atari.runtime.launch_protocol import VARIABLE, LauncherInfo
-from ppo_atari.runtime.siblings import join_siblings
-from ppo_atari.runtime.signals import StopRequest
+from ppo_atari.runtime.launcher import join_siblings
+from ppo_atari.runtime.stopping import StopRequest
 from ppo_atari.training.checkpoint import load_checkpoint
-from ppo_atari.util.paths import PACK
+from ppo_atari.util.files import PACK
 from support import (
     ENDLESS,
     FORMAT_1,
@@ -230,7 +229,7 @@ def test_a_sibling_that_never_arrives_ends_the_wait(run, monkeypatch):
 
 def test_the_wait_for_siblings_counts_from_the_last_arrival(monkeypatch):
     now, devices = [0.0], list("01234567")
-    monkeypatch.setattr(siblings, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(launcher, "time", SimpleNamespace(monotonic=lambda: now[0]))
     stops = []
     with ExitStack() as stack:
         for device in devices[:-1]:

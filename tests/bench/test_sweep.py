@@ -27,7 +27,7 @@ def test_an_interrupted_sweep_continues_and_a_failed_point_is_marked(fork, run, 
     # One env has too few samples for the minibatches.
     command = ["sweep", *words(SHORT, num_envs="1,2", num_minibatches=9), "--cpus", "1", "2"]
     child = fork(
-        *command, first=partial(at_a_call, "ppo_atari.bench.sweep.train_afresh", 4, for_ever)
+        *command, first=partial(at_a_call, "ppo_atari.commands.sweep.train_afresh", 4, for_ever)
     )
     child.until(lambda: has_iterations(next(Path("runs").glob("*/envs2-cpus2"), "none"), 1))
     assert "in use by a running process" in refused(*command)
@@ -62,7 +62,7 @@ def test_a_sweep_over_widths_names_the_one_from_which_the_device_is_waited_for(r
         )
         return 0, ""
 
-    monkeypatch.setattr("ppo_atari.bench.sweep.train_afresh", train_on_a_gpu)
+    monkeypatch.setattr("ppo_atari.commands.sweep.train_afresh", train_on_a_gpu)
     command = ["sweep", "--cpus=1", "--num-envs=8", "--output-dir=out", "--network-width"]
     assert "at every width measured, it waits mostly for the CPUs" in run(*command, 1, 2).out
     found = strict(run(*command, 4, 8, "--json").out)

@@ -11,7 +11,7 @@ from ppo_atari.commands.report import ReportOptions
 from ppo_atari.config import command_line
 from ppo_atari.config.options import describe
 from ppo_atari.envs.atari import AtariFactory
-from ppo_atari.util.paths import PACK, default_parent
+from ppo_atari.util.files import PACK, default_parent
 from support import FORMAT_1, SHORT, result_in, words
 
 pytestmark = pytest.mark.toy_atari

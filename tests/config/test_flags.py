@@ -6,8 +6,7 @@ import pytest
 import tyro
 
 from ppo_atari.config import Config
-from ppo_atari.config.roles import Role
-from ppo_atari.config.training_flags import PUBLISHED_VALUES, flags_marked, override
+from ppo_atari.config.flags import PUBLISHED_VALUES, Role, flags_marked, override
 from support import FORMAT_1, result_in
 
 

@@ -15,11 +15,11 @@ import ppo_atari
 import scenarios
 from ppo_atari import Config, RunFailed
 from ppo_atari.runtime import device
+from ppo_atari.runtime.device import MIOPEN_CHANNELS_LAST, torch_settings
 from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.torch_state import MIOPEN_CHANNELS_LAST, torch_settings
 from ppo_atari.training import limit
-from ppo_atari.training.self_check.checker import SelfCheck
-from ppo_atari.training.self_check.inputs import ScriptedPool
+from ppo_atari.training.check_inputs import ScriptedPool
+from ppo_atari.training.self_check import SelfCheck
 from scenarios import CAPTURED, GAME, SIMULATED, TOLERANCES, TOY, assert_alike
 from simulated_accelerator import arithmetic, streams
 from simulated_accelerator.graphs import Graph

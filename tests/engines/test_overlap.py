@@ -7,11 +7,11 @@ import torch
 import scenarios
 from folders import output_folder, steady, write_lines
 from ppo_atari import RunFailed
-from ppo_atari.engines.fast.autograd_learner import AutogradLearner
-from ppo_atari.engines.fast.overlap import MINIBATCHES_IN_FLIGHT
-from ppo_atari.engines.fast.serving import Player
-from ppo_atari.networks.architecture import forward
-from ppo_atari.results.counters import RunCounters
+from ppo_atari.engines.fast.learner import AutogradLearner
+from ppo_atari.engines.fast.rollout import Player
+from ppo_atari.engines.fast.streams import MINIBATCHES_IN_FLIGHT
+from ppo_atari.networks.base import forward
+from ppo_atari.results.records import RunCounters
 from ppo_atari.runtime.device import DeviceSpan
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop

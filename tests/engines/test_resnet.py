@@ -8,7 +8,7 @@ import torch
 
 import ppo_atari
 import scenarios
-from ppo_atari.engines.fast import piece_learner, pieces
+from ppo_atari.engines.fast import learner
 from ppo_atari.errors import RunFailed
 from remote import as_ranks
 from scenarios import CAPTURED, TOY
@@ -34,8 +34,8 @@ def assert_trains_as_the_reference(trained, precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_workers_pieces_add_up_to_the_references_update(monkeypatch, precision):
-    monkeypatch.setattr(piece_learner, "PIECE_BYTES_PER_THREAD", 1)
-    monkeypatch.setattr(pieces, "FEWEST_ROWS_PER_WORKER", 1)
+    monkeypatch.setattr(learner, "PIECE_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr(learner, "FEWEST_ROWS_PER_WORKER", 1)
     flags = RESNET | {"cpus": 2, "precision": precision, "self_check": True}
     assert_trains_as_the_reference(scenarios.train(flags, toys=2), precision)
 
@@ -47,8 +47,8 @@ def test_it_is_captured_on_an_accelerator(accelerator, precision):
 
 
 def test_the_self_check_notices_a_lost_piece(monkeypatch):
-    cut = piece_learner.cut_into_pieces
-    monkeypatch.setattr(piece_learner, "cut_into_pieces", lambda spec, *_: [cut(spec, 1, 3)[0][:1]])
+    cut = learner.cut_into_pieces
+    monkeypatch.setattr(learner, "cut_into_pieces", lambda spec, *_: [cut(spec, 1, 3)[0][:1]])
     with pytest.raises(RunFailed, match="self-check before"):
         scenarios.train(RESNET | {"self_check": True}, toys=2)
 

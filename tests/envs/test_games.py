@@ -3,8 +3,7 @@ import pytest
 
 import ppo_atari
 from ppo_atari import Config, RunFailed
-from ppo_atari.envs import games
-from ppo_atari.envs.atari import AtariFactory
+from ppo_atari.envs.atari import AtariFactory, atari_ids, resolve_game
 from support import SHORT, lines_in, result_in, words
 from toys import Steady, vector
 
@@ -76,9 +75,9 @@ def test_what_is_no_atari_game_is_refused(refused, command, name, said):
 
 
 def test_every_atari_id_steps_or_gets_a_readable_error():
-    ids, errors = games.atari_ids(), []
+    ids, errors = atari_ids(), []
     for env_id in ids:
-        assert games.resolve(env_id) == env_id
+        assert resolve_game(env_id) == env_id
         try:
             (step,), _ = play(env_id, 1)
             assert step.frames.shape == (1, 4, 84, 84)

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_atari import Config, Refused
-from ppo_atari.config.training import BatchShape
+from ppo_atari.config.config import BatchShape
 from ppo_atari.engines.fast.engine import FastEngine
 from ppo_atari.envs.base import Spaces
-from ppo_atari.host import memory
+from ppo_atari.host import limits
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.gpus import gpu_node
-from ppo_atari.networks.costs import Costs
+from ppo_atari.networks.base import Costs
 from ppo_atari.runtime.device import free_memory
 from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.launcher import read_launcher
@@ -228,10 +228,10 @@ def test_a_rollout_must_fit_the_cgroup_and_the_device(tmp_path):
     spaces, costs = Spaces((4, 84, 84), 4), Costs(0, 0, activation_bytes=10**6)
     needed = FastEngine.bytes_needed(Config(), batch, spaces, costs, torch.device("cpu"))
     with pytest.raises(Refused, match=r"needs 0\.47 GB .* the device has 0\.10 GB"):
-        memory.check_fits(batch, needed, 1, device_free=10**8, root=tmp_path)
+        limits.check_fits(batch, needed, 1, device_free=10**8, root=tmp_path)
     root = tree(tmp_path, V2 | {"sys/fs/cgroup/job/memory.max": 2 * 10**8})
     with pytest.raises(Refused, match=r"needs 0\.63 GB .* the cgroup has 0\.20 GB"):
-        memory.check_fits(batch, needed, 1, device_free=None, root=root)
+        limits.check_fits(batch, needed, 1, device_free=None, root=root)
 
 
 @pytest.mark.parametrize(("is_integrated", "free"), [(1, None), (0, 1000)])

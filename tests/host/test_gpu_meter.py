@@ -3,9 +3,8 @@ import pytest
 
 import scenarios
 import stand_in_nvml
-from ppo_atari.host.gpu_meter import GpuMeter
-from ppo_atari.host.nvml import open_sensors
-from ppo_atari.results.gpu import GpuHealth
+from ppo_atari.host.gpus import GpuMeter, open_sensors
+from ppo_atari.results.records import GpuHealth
 from scenarios import SIMULATED, TOY
 from support import result_in, strict
 

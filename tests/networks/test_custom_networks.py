@@ -10,8 +10,8 @@ import scenarios
 from ppo_atari.config import Config
 from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
-from ppo_atari.networks.architecture import Architecture
-from ppo_atari.networks.nature import NatureCnn
+from ppo_atari.networks.base import Architecture
+from ppo_atari.networks.models import NatureCnn
 from scenarios import CAPTURED, SIMULATED, TOY
 from support import FORMAT_1
 from toys import Cue, cues

@@ -7,10 +7,8 @@ from torch import nn
 from ppo_atari.config import Config
 from ppo_atari.envs.base import Spaces
 from ppo_atari.networks import find_architecture
-from ppo_atari.networks.architecture import Architecture, forward
-from ppo_atari.networks.costs import count_costs
-from ppo_atari.networks.nature import NatureCnn
-from ppo_atari.networks.resnet import ResNet
+from ppo_atari.networks.base import Architecture, count_costs, forward
+from ppo_atari.networks.models import NatureCnn, ResNet
 from support import words
 
 ATARI = Architecture(NatureCnn, Spaces((4, 84, 84), 4))

@@ -11,15 +11,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from ppo_atari.bench import expressions
+from ppo_atari.bench.entries import resolve_expressions
 from ppo_atari.config import Config
+from ppo_atari.config.flags import Hides, flags_marked
 from ppo_atari.config.options import describe, flag
-from ppo_atari.config.roles import Hides
-from ppo_atari.config.training_flags import flags_marked
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.runtime.launch_protocol import HIDING
 from ppo_atari.runtime.launcher import read_launcher
-from ppo_atari.util.paths import PACK
+from ppo_atari.util.files import PACK
 from support import TESTS
 
 
@@ -99,7 +98,7 @@ def test_the_typed_flags_replace_the_entrys_and_cross_milabench_unchanged(monkey
     typed = ["--no-probe", "--total_timesteps=9", "--exp-name", "auto {run}", "--resume=expr"]
     monkeypatch.setenv("PPO_ATARI_ARGS", shlex.join(typed))
     words = entries.flags_that_run(["--num-iterations", "33", "--seed", "2", "--probe"])
-    assert [expressions.resolve(word, "") for word in words] == ["--seed", "2", *typed]
+    assert [resolve_expressions(word, "") for word in words] == ["--seed", "2", *typed]
 
 
 def test_the_protocol_knows_which_flags_hide_others():
@@ -129,7 +128,7 @@ def test_a_nodes_command_carries_its_directory_and_variables(spawn, monkeypatch,
     entry = ENTRY | {"definition": str(folder), "env": {"MINE": "auto 'secret' $(id)"}}
     command = ["sh", "-c", 'echo "$PWD|$NCCL_IB_HCA|$MINE|$TOLD|$0"', "a  b"]
     words = entries.self_contained(command, entry, {"TOLD": "1"}, is_over_ssh=bool(ssh))
-    as_milabench_runs_them = [expressions.resolve(word, "") for word in words]
+    as_milabench_runs_them = [resolve_expressions(word, "") for word in words]
     assert "secret" not in " ".join(words)
     with os.fdopen(entries.standard_input(entry)) as variables:
         said = spawn(*ssh, *as_milabench_runs_them, stdin=variables).succeeds()

@@ -12,7 +12,7 @@ import pytest
 
 from children import executed
 from folders import data_file, gpu_reading, steady
-from ppo_atari.util.paths import PACK
+from ppo_atari.util.files import PACK
 from support import (
     ENDLESS,
     ROOT,

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.text import ProgressBar
 from support import SHORT, lines_in, words
 
 pytestmark = pytest.mark.toy_atari

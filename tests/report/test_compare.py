@@ -7,7 +7,7 @@ import pytest
 from fleets import node
 from folders import output_folder, steady
 from ppo_atari.report import uncertainty
-from ppo_atari.report.columns import perf
+from ppo_atari.report.figures import perf
 from support import strict
 
 

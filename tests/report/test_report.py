@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from folders import data_file, gpu_reading, output_folder, steady, write_lines
-from ppo_atari.config.training_flags import TrainingFlags
-from ppo_atari.report import bottleneck
+from ppo_atari.config.flags import TrainingFlags
 from ppo_atari.report.settings import Settings
-from ppo_atari.results.result import Machine, Resources
+from ppo_atari.report.summary import bottleneck_sentence
+from ppo_atari.results.records import Machine, Resources
 from support import FORMAT_1, strict
 
 
@@ -63,7 +63,7 @@ def test_the_bottleneck_and_the_share_of_the_limit(run):
 def test_the_advice_leaves_out_what_the_run_already_had(config, advice):
     resources = Resources(cpu_budget=1, device="cuda:0", world_size=1)
     settings = Settings(TrainingFlags(**config), resources, Machine(), {})
-    assert advice in bottleneck.sentence({"update": 1.0}, settings, None)
+    assert advice in bottleneck_sentence({"update": 1.0}, settings, None)
 
 
 LOAD = {"cpus_used_by_others": 0.9, "throttled_share": 0.4}

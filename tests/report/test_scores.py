@@ -5,12 +5,15 @@ import numpy as np
 import pytest
 
 from folders import output_folder, steady, write_lines
-from ppo_atari.envs.games import atari_ids
+from ppo_atari.envs.atari import atari_ids
 from ppo_atari.report.finding import find_runs
-from ppo_atari.report.scores.interquartile import bootstrap_interval, interquartile_mean
+from ppo_atari.report.scores.grouping import (
+    bootstrap_interval,
+    interquartile_mean,
+    read_training_runs,
+)
 from ppo_atari.report.scores.page import curves
-from ppo_atari.report.scores.training_runs import read_training_runs
-from ppo_atari.results.baselines import RANDOM_AND_HUMAN, human_normalised
+from ppo_atari.results.human_scores import RANDOM_AND_HUMAN, human_normalised
 from support import strict
 
 STEPS = 2560  # The length of the run that these folders are made from.

@@ -7,11 +7,11 @@ import torch
 
 import stand_in_nvml
 from ppo_atari import Config, Refused
-from ppo_atari.bench.launching import commands_for, find_gpus
-from ppo_atari.bench.workload import find_workload
+from ppo_atari.bench.processes import commands_for, find_gpus
+from ppo_atari.bench.workloads import find_workload
 from ppo_atari.runtime import device
+from ppo_atari.runtime.device import torch_settings
 from ppo_atari.runtime.launcher import read_launcher
-from ppo_atari.runtime.torch_state import torch_settings
 
 ONE, FOUR = {"SLURM_JOB_GPUS": "0"}, {"SLURM_JOB_GPUS": "0,1,2,3"}
 
@@ -78,7 +78,7 @@ def test_bench_measures_every_gpu_or_refuses(
     chosen, monkeypatch, tmp_path, listed, seen, job, processes, expected
 ):
     gpus = [{"device": n, "selection_variable": "CUDA_VISIBLE_DEVICES"} for n in range(listed)]
-    monkeypatch.setattr("ppo_atari.bench.launching.list_gpus", lambda: ("cuda", gpus))
+    monkeypatch.setattr("ppo_atari.bench.processes.list_gpus", lambda: ("cuda", gpus))
     monkeypatch.setattr("os.environ", job)
     commands = commands_for(find_workload(None, None), [], find_gpus(processes, Config()), tmp_path)
     for command, start in zip(commands, expected, strict=True):

@@ -15,7 +15,7 @@ import scenarios
 from children import rank_variables
 from ppo_atari.engines.fast.engine import FastEngine
 from ppo_atari.errors import Refused
-from ppo_atari.networks.architecture import Architecture
+from ppo_atari.networks.base import Architecture
 from ppo_atari.training.checkpoint import load_checkpoint
 from remote import as_ranks
 from support import (

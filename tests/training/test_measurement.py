@@ -9,11 +9,10 @@ import torch
 import ppo_atari
 import stand_in_clock
 from ppo_atari import Config, RunFailed
-from ppo_atari.host import cgroups
-from ppo_atari.host.cpus import find_budget
-from ppo_atari.host.load import LoadMeter
-from ppo_atari.networks.costs import Costs
-from ppo_atari.results.counters import RunCounters
+from ppo_atari.host import limits
+from ppo_atari.host.cpus import LoadMeter, find_budget
+from ppo_atari.networks.base import Costs
+from ppo_atari.results.records import RunCounters
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop
 from support import ENDLESS, SHORT, SMALL, lines_in, result_in, words
@@ -143,7 +142,7 @@ def test_busy_neighbours_are_noticed(spawn, clock):
 
 def test_throttling_is_noticed(monkeypatch):
     counters = iter([{"job": (5, 100)}, {"job": (45, 200)}])
-    monkeypatch.setattr(cgroups, "throttling", lambda: next(counters))
+    monkeypatch.setattr(limits, "throttling", lambda: next(counters))
     assert LoadMeter(find_budget()).read().throttled_share == 0.4
 
 

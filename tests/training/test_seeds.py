@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ppo_atari.training.seeds import Seeds
+from ppo_atari.training.loop import Seeds
 
 
 def test_action_noise_samples_the_policy():

@@ -12,9 +12,9 @@ from folders import output_folder, steady
 from planted import plant
 from ppo_atari import Config, RunFailed
 from ppo_atari.runtime import device
+from ppo_atari.runtime.device import torch_settings
 from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.torch_state import torch_settings
-from ppo_atari.training.self_check.checker import SelfCheck
+from ppo_atari.training.self_check import SelfCheck
 from scenarios import CAPTURED, GAME, SIMULATED, TOY
 from support import SHORT, Trainee, flat, result_in, strict, words
 from toys import cues

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppo_atari.util import hostlist
+from ppo_atari.report.fleet.hosts import compress_hosts, expand_hosts
 
 
 @pytest.mark.parametrize(
@@ -14,14 +14,14 @@ from ppo_atari.util import hostlist
     ],
 )
 def test_slurms_notation_both_ways(text, hosts):
-    assert hostlist.expand(text) == hosts.split()
-    assert hostlist.compress(reversed(hosts.split())) == text
+    assert expand_hosts(text) == hosts.split()
+    assert compress_hosts(reversed(hosts.split())) == text
 
 
 def test_several_ranges_in_one_name():
-    assert hostlist.expand("r[1-2]n[1,3] r1n1") == ["r1n1", "r1n3", "r2n1", "r2n3"]
+    assert expand_hosts("r[1-2]n[1,3] r1n1") == ["r1n1", "r1n3", "r2n1", "r2n3"]
 
 
 @given(st.sets(st.from_regex(r"[ab][019]{0,3}(x1?)?", fullmatch=True), max_size=30))
 def test_compressing_loses_no_host_and_adds_none(hosts):
-    assert sorted(hostlist.expand(hostlist.compress(hosts))) == sorted(hosts)
+    assert sorted(expand_hosts(compress_hosts(hosts))) == sorted(hosts)

@@ -5,7 +5,7 @@ from typing import Annotated
 import pytest
 
 from ppo_atari.errors import Refused
-from ppo_atari.util.file_reading import parsed
+from ppo_atari.util.files import parsed
 from ppo_atari.util.schema import Key, Range, to_json
 
 

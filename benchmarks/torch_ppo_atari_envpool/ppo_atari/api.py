@@ -7,24 +7,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppo_atari.config import Config
-from ppo_atari.config.evaluation import EvalConfig
+from ppo_atari.config.config import CUSTOM_ENVS, EvalConfig
+from ppo_atari.config.flags import Needs, flags_marked
 from ppo_atari.config.options import flag
-from ppo_atari.config.roles import Needs
-from ppo_atari.config.training import CUSTOM_ENVS
-from ppo_atari.config.training_flags import flags_marked
 from ppo_atari.errors import Refused
-from ppo_atari.host.binding import unbound
-from ppo_atari.record.observer import Observer
-from ppo_atari.results.evaluation import Evaluation
-from ppo_atari.results.iteration import Iteration
-from ppo_atari.results.result import Result
+from ppo_atari.host.cpus import unbound
+from ppo_atari.results.human_scores import Evaluation
+from ppo_atari.results.records import Iteration, Result
 from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.training.state import Observer
 
 if TYPE_CHECKING:
     from gymnasium.vector import VectorEnv
     from torch import nn
 
-    from ppo_atari.networks.architecture import NetworkFactory
+    from ppo_atari.networks.base import NetworkFactory
 
 
 def train(

@@ -113,7 +113,7 @@ def named_for_its_flags(entry: Entry, own_flags: Sequence[str]) -> dict[str, Any
         return dict(entry)
     told = protocol["LauncherInfo"](typed_flags=_typed_flags(), workload_flags=list(own_flags))
     answer = subprocess.run(
-        [_python(entry), "-m", "ppo_atari.bench.changes"],
+        [_python(entry), "-m", "ppo_atari.bench.workloads"],
         cwd=PACK,
         env=os.environ | told.as_variables(),
         capture_output=True,

@@ -17,8 +17,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppo_atari.algorithms.optimisers import Optimiser
-from ppo_atari.algorithms.trajectory import Trajectory
 from ppo_atari.config import Config, ResolvedConfig
+
+# One rollout, as a value that an actor fills and a learner reads.
+
+
+class Trajectory(NamedTuple):
+    """Each tensor is by step and env."""
+
+    frames: Tensor
+    """Channels first. A view of the engine's storage, which its next rollout overwrites."""
+    logits: Tensor
+    values: Tensor
+    """One step more than the rest, for the last observation."""
+    actions: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    mask: Tensor
+    """False where the step only reset its env."""
+
 
 PADDING = -1  # In place of a sample, in a minibatch that is shorter than the others.
 

@@ -20,12 +20,12 @@ from ppo_atari.algorithms.base import (
     Losses,
     SumOverRanks,
     Targets,
+    Trajectory,
     entropy,
     explained_variance,
     log_prob,
 )
 from ppo_atari.algorithms.optimisers import RmsProp
-from ppo_atari.algorithms.trajectory import Trajectory
 from ppo_atari.config import ResolvedConfig
 
 _ROUNDING = 0.01  # A log-ratio below this is not logged as clipped.

@@ -14,12 +14,12 @@ from ppo_atari.algorithms.base import (
     Losses,
     SumOverRanks,
     Targets,
+    Trajectory,
     entropy,
     explained_variance,
     log_prob,
 )
 from ppo_atari.algorithms.optimisers import Adam
-from ppo_atari.algorithms.trajectory import Trajectory
 from ppo_atari.config import Config
 
 _WIDE_CLIP = 0.3

@@ -1,14 +1,83 @@
-"""One entry of a milabench config, with its includes and what it inherits."""
+"""One entry of a milabench config: its YAML, includes and inheritance, and its expressions."""
 
+import ast
 import functools
-from collections.abc import Container
+import operator
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import yaml
 
 from ppo_atari.config.command_line import TRUTH
 from ppo_atari.errors import Refused
-from ppo_atari.util.file_reading import MAX_NESTING, parsed
-from ppo_atari.util.yaml_file import YamlFile, read_yaml
+from ppo_atari.host.gpus import list_gpus
+from ppo_atari.util.files import MAX_NESTING, opened, parsed
+from ppo_atari.util.schema import kind_of
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000  # With aliases written out.
+
+
+KeyPath = tuple[str, ...]
+
+
+class YamlFile(NamedTuple):
+    content: Any
+    repeated: list[KeyPath]
+    """Keys that a mapping has twice. YAML's readers keep only the last."""
+    blank: list[KeyPath]
+    """Keys with nothing after them, which read as null."""
+
+
+def read_yaml(path: Path) -> YamlFile:
+    with opened(path, MAX_BYTES) as file:
+        content = file.read()
+    try:
+        _check_size(content)
+        keys = list(_keys(yaml.compose(content, yaml.SafeLoader), ()))
+        repeated = [key for key, count in Counter(key for key, _ in keys).items() if count > 1]
+        blank = [key for key, node in keys if node.value == "" and node.tag.endswith(":null")]
+        return YamlFile(yaml.safe_load(content), repeated, blank)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        raise Refused(f"{path}{line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise Refused(f"{path} cannot be read as YAML: {str(error).splitlines()[0]}") from None
+
+
+def _keys(node: yaml.Node | None, parents: KeyPath) -> Iterator[tuple[KeyPath, yaml.Node]]:
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        yield (*parents, str(key.value)), value
+        yield from _keys(value, (*parents, str(key.value)))
+
+
+def _check_size(content: bytes) -> None:
+    values = 0
+    anchored: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    for event in yaml.parse(content):
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in unclosed):
+                raise ValueError(f"the alias *{event.anchor} is inside itself")
+            values += anchored.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            anchored[anchor] = values - before
+        values += 1
+        if len(unclosed) > MAX_NESTING:
+            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+        if values > MAX_VALUES:
+            raise ValueError(f"it holds more than {MAX_VALUES:,} values")
+
+
+# One entry of a milabench config, with its includes and what it inherits.
+
 
 _PARTS_OF_AN_ENTRY = ("argv", "voir", "plan", "env", "options")
 _EVERY_ENTRY = "*"
@@ -87,3 +156,91 @@ def _refuse_lost_keys(path: Path, file: YamlFile, tops: Container[str]) -> None:
 def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     both = [key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)]
     return under | over | {key: _merged(under[key], over[key]) for key in both}
+
+
+# The placeholders and expressions that milabench allows in `argv`, with its default results.
+#
+# By default `auto(a, b)` is b and `auto_batch(n)` is n. Nothing is passed to `eval`.
+
+
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\$?\{([\w.]+)\}")
+_EXPRESSION = re.compile(r"(auto|auto_batch|expr)\s*\(")
+_FEWEST_WORKERS, _MOST_WORKERS = 2, 16
+_LARGEST_POWER = 64
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "auto": lambda _if_enabled, default: default,
+    "auto_batch": lambda default: default,
+    "expr": lambda value: value,
+    **{function.__name__: function for function in (min, max, int, float, round, abs)},
+}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+}
+
+
+def resolve_expressions(word: str, entry_name: str) -> str:
+    filled = _PLACEHOLDER.sub(lambda found: _fill(found, entry_name), word)
+    flag, attached, value = filled.partition("=") if "=" in filled else ("", "", filled)
+    if not _EXPRESSION.match(value):
+        return filled
+    try:
+        return f"{flag}{attached}{_evaluate(ast.parse(value, mode='eval').body)}"
+    except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError):
+        raise Refused(
+            f"{word!r} cannot be worked out: give numbers, arithmetic, placeholders such as "
+            f"{{cpu_per_gpu}}, and the functions {', '.join(_FUNCTIONS)}"
+        ) from None
+
+
+def _fill(found: re.Match[str], entry_name: str) -> str:
+    if found[1] is None:
+        return found[0][0]
+    known = _machine_placeholders() | {"milabench_name": entry_name}
+    if found[0][0] == "{" and found[1] in known:
+        return str(known[found[1]])
+    if found[0][0] == "$" or found[1].startswith(("milabench_", "benchmark_")):
+        raise Refused(f"only milabench can fill in {found[0]}: write the value out")
+    return found[0]  # As milabench does.
+
+
+def _machine_placeholders() -> dict[str, object]:
+    """Of the whole host, as in milabench: they ignore the affinity and the cgroup."""
+    cpus, (arch, gpus) = os.cpu_count() or 1, list_gpus()
+    cpus_per_gpu = cpus // max(1, len(gpus))
+    return {
+        "cpu_count": cpus,
+        "gpu_count": len(gpus),
+        "cpu_per_gpu": cpus_per_gpu,
+        "n_worker": min(max(cpus_per_gpu, _FEWEST_WORKERS), _MOST_WORKERS),
+        "arch": arch,
+        "device_name": "cuda" if arch == "rocm" else arch,
+    }
+
+
+def _evaluate(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
+            return _FUNCTIONS[name](*map(_evaluate, arguments))
+        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_number(operand))
+        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+            first, second = _number(left), _number(right)
+            if not isinstance(op, ast.Pow) or abs(second) <= _LARGEST_POWER:
+                return _OPERATORS[type(op)](first, second)
+    raise ValueError(ast.unparse(node))
+
+
+def _number(node: ast.expr) -> Any:
+    value = _evaluate(node)
+    kind_of(float).checked(value)
+    return value

@@ -8,21 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from ppo_atari.bench.display import Display
-from ppo_atari.bench.launching import commands_for, find_gpus
-from ppo_atari.bench.stored_workload import workload_like
-from ppo_atari.bench.voir_processes import Command, run_all
-from ppo_atari.bench.workload import find_workload
+from ppo_atari.bench.processes import Command, Display, commands_for, find_gpus, run_all
+from ppo_atari.bench.workloads import find_workload, workload_like
 from ppo_atari.config import Config, command_line
+from ppo_atari.config.flags import override
 from ppo_atari.config.options import Options
-from ppo_atari.config.training_flags import override
-from ppo_atari.envs import games
+from ppo_atari.envs.atari import resolve_game
 from ppo_atari.errors import Refused
 from ppo_atari.report import comparison, runs, summary, terminal
 from ppo_atari.report.settings import settings_of
-from ppo_atari.runtime.signals import StopRequest, stop_on_signals
-from ppo_atari.util import paths
-from ppo_atari.util.locked_folder import LockedFolder
+from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
+from ppo_atari.util.files import LockedFolder, default_parent, new_folder
 from ppo_atari.util.schema import Range
 from ppo_atari.util.text import is_file_name
 
@@ -62,7 +58,7 @@ def run(words: Sequence[str]) -> None:
             f"{workload.name} needs {workload.machines} nodes, and bench runs on one: use "
             "milabench with a system file, or torchrun on each node (see docs/clusters.md)"
         )
-    games.resolve(config.env_id, quiet=True)
+    resolve_game(config.env_id, quiet=True)
     ranks = settings_of(model).world_size if model and not workload.per_gpu else None
     gpus = find_gpus(options.processes or ranks, config)
     with closing(_new_run_folder(options)) as folder, stop_on_signals() as stop:
@@ -97,12 +93,10 @@ def _run_once(commands: list[Command], folder: LockedFolder, stop: StopRequest) 
 
 
 def _new_run_folder(options: BenchOptions) -> LockedFolder:
-    base = options.base or Path(os.environ.get("MILABENCH_BASE") or paths.default_parent("base"))
+    base = options.base or Path(os.environ.get("MILABENCH_BASE") or default_parent("base"))
     parent, name = base.expanduser().absolute() / "runs", options.run_name
     if name is None:
-        return LockedFolder(
-            paths.new_folder(parent, f"bench.{platform.node()}", "--base"), "--base"
-        )
+        return LockedFolder(new_folder(parent, f"bench.{platform.node()}", "--base"), "--base")
     if not is_file_name(name):
         raise Refused(f"--run-name {name!r}: give a short name without a slash")
     if (parent / name).is_dir() and any((parent / name).iterdir()):

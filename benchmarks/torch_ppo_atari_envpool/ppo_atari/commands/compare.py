@@ -10,7 +10,7 @@ from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.report import comparison, terminal
 from ppo_atari.report.runs import read_run
-from ppo_atari.util.file_writing import json_text
+from ppo_atari.util.files import json_text
 from ppo_atari.util.schema import to_json
 
 

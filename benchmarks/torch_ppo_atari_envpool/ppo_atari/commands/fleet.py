@@ -9,21 +9,19 @@ from typing import Annotated
 
 from tyro.conf import Positional
 
-from ppo_atari.commands.outputs import CSV, PAGE, OutputFile, output_file
+from ppo_atari.commands.outputs import CSV, PAGE, OutputFile, csv_bytes, output_file
 from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed, VerdictFailed
 from ppo_atari.report.finding import RunPlace, find_runs
 from ppo_atari.report.fleet import tables
-from ppo_atari.report.fleet.baseline import baseline_bytes, read_baseline
 from ppo_atari.report.fleet.hosts import by_host, read_hosts
 from ppo_atari.report.fleet.judging import judge
 from ppo_atari.report.fleet.samples import Sample, read_samples
-from ppo_atari.report.fleet.yardstick import yardsticks_of
-from ppo_atari.util.file_writing import json_text
-from ppo_atari.util.progress import ProgressBar
+from ppo_atari.report.fleet.yardstick import baseline_bytes, read_baseline, yardsticks_of
+from ppo_atari.util.files import json_text
 from ppo_atari.util.schema import Range, to_json
-from ppo_atari.util.spreadsheet import csv_bytes
+from ppo_atari.util.text import ProgressBar
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ppo_atari.config.options import Options
 from ppo_atari.report import terminal
 from ppo_atari.report.runs import read_run
 from ppo_atari.report.summary import summarise
-from ppo_atari.util.file_writing import json_text
+from ppo_atari.util.files import json_text
 
 
 @dataclass(frozen=True)

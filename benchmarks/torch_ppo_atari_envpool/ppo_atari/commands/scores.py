@@ -6,17 +6,15 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from ppo_atari.commands.outputs import CSV, PAGE, output_file
+from ppo_atari.commands.outputs import CSV, PAGE, csv_bytes, output_file
 from ppo_atari.config import command_line
 from ppo_atari.config.options import Options
 from ppo_atari.errors import Refused
 from ppo_atari.report.finding import find_runs
 from ppo_atari.report.scores import tables
-from ppo_atari.report.scores.grouping import by_settings, scores_of
-from ppo_atari.report.scores.training_runs import read_training_runs
-from ppo_atari.util.file_writing import json_text
+from ppo_atari.report.scores.grouping import by_settings, read_training_runs, scores_of
+from ppo_atari.util.files import json_text
 from ppo_atari.util.schema import to_json
-from ppo_atari.util.spreadsheet import csv_bytes
 
 
 @dataclass(frozen=True)

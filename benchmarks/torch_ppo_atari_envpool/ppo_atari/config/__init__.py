@@ -1,5 +1,5 @@
 """The flags of every command. Nothing here imports torch or envpool."""
 
-from ppo_atari.config.training import Config, ResolvedConfig
+from ppo_atari.config.config import Config, ResolvedConfig
 
 __all__ = ["Config", "ResolvedConfig"]

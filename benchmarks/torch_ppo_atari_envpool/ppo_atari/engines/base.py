@@ -1,7 +1,9 @@
 """What the loop asks of an engine: to `play`, to `learn`, or to `learn_while_playing`."""
 
 import math
+import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,16 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppo_atari.algorithms import ALGORITHMS
-from ppo_atari.algorithms.base import Algorithm, Losses, Targets
+from ppo_atari.algorithms.base import Algorithm, Losses, Targets, Trajectory
 from ppo_atari.algorithms.optimisers import OptimiserState
-from ppo_atari.algorithms.trajectory import Trajectory
 from ppo_atari.config import Config, ResolvedConfig
-from ppo_atari.config.training import BatchShape
+from ppo_atari.config.config import BatchShape
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Pool, Spaces
 from ppo_atari.errors import Diverged
 from ppo_atari.networks import find_architecture
-from ppo_atari.networks.architecture import Architecture, Weights
-from ppo_atari.networks.costs import Costs, count_costs
+from ppo_atari.networks.base import Architecture, Costs, Weights, count_costs
 from ppo_atari.runtime.ranks import Ranks
 
 _BOOKKEEPING_BYTES = 500  # For each sample: noise, outputs, targets and its places in minibatches.
@@ -197,3 +197,16 @@ class Engine(ABC):
 def rollout_bytes(config: Config, batch: BatchShape, frame_bytes: int) -> int:
     copies = 2 if config.overlap else 1
     return copies * batch.envs * (batch.steps + 1) * (frame_bytes + _BOOKKEEPING_BYTES)
+
+
+class Stopwatch:
+    """Gives each stretch of time to the phase that is named at its end."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._last = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        now = time.perf_counter()
+        self.seconds[phase] += now - self._last
+        self._last = now

@@ -8,28 +8,26 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ppo_atari.algorithms.base import Losses, Targets
+from ppo_atari.algorithms.base import Losses, Targets, Trajectory
 from ppo_atari.algorithms.optimisers import (
     OptimiserState,
     PlainOptimiser,
     clip_divisor,
     flush_if_due,
 )
-from ppo_atari.algorithms.trajectory import Trajectory
 from ppo_atari.config import Config
-from ppo_atari.config.training import BatchShape
+from ppo_atari.config.config import BatchShape
 from ppo_atari.engines.base import (
     Engine,
     EngineSpec,
     EngineState,
     RolloutTimes,
     Snapshot,
+    Stopwatch,
     rollout_bytes,
 )
 from ppo_atari.envs.base import Pool, Spaces
-from ppo_atari.networks.architecture import Weights, forward, on_host, trainable, weights_of
-from ppo_atari.networks.costs import Costs
-from ppo_atari.util.stopwatch import Stopwatch
+from ppo_atari.networks.base import Costs, Weights, forward, on_host, trainable, weights_of
 
 
 class ReferenceEngine(Engine):

@@ -1,14 +1,25 @@
 """Affinity, cgroup quota and Slurm allocation, to one CPU budget for this process."""
 
 import contextlib
+import ctypes
 import logging
 import os
+import re
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ppo_atari.host import cgroups, slurm, topology
+import psutil
+
+from ppo_atari.host import limits
 from ppo_atari.host.gpus import gpu_node
+from ppo_atari.host.machine import cut, distances_from, read_cpus
+from ppo_atari.results.records import Contention
+from ppo_atari.util.slurm_variables import node_count, step_kind, tasks_on_node
+from ppo_atari.util.threads import SharedContext
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +45,12 @@ def find_budget(
     *,
     mask: Iterable[int] | None = None,
     environ: Mapping[str, str] = os.environ,
-    root: Path = cgroups.ROOT,
+    root: Path = limits.SYSTEM_ROOT,
 ) -> CpuBudget:
     """The budget of process number `index`, on a machine with one process for each device."""
     allowed = sorted(os.sched_getaffinity(0) if mask is None else mask)
     processes = max(1, len(devices))
-    allocation = slurm.allocation(environ, processes)
+    allocation = slurm_allocation(environ, processes)
     already_cut = (
         allocation is not None
         and allocation.tasks == processes
@@ -49,14 +60,14 @@ def find_budget(
         mine, in_mask = allowed, len(allowed) * processes
     else:
         nodes = [gpu_node(device, root) for device in devices]
-        distances = [topology.distances_from(node, root) for node in nodes]
+        distances = [distances_from(node, root) for node in nodes]
         mine, in_mask = (
-            topology.cut(topology.read_cpus(allowed, root), distances)[index],
+            cut(read_cpus(allowed, root), distances)[index],
             len(allowed),
         )
 
     totals: dict[str, float] = {"affinity": in_mask}
-    if (quota := cgroups.cpu_quota(root)) is not None:
+    if (quota := limits.cpu_quota(root)) is not None:
         totals["cgroup"] = quota
     if allocation:
         totals["slurm"] = allocation.cpus
@@ -105,3 +116,154 @@ def _count_in(environ: Mapping[str, str], variable: str) -> int:
     if text:
         log.warning("ignoring %s=%r, which is not a count up to 4096", variable, text)
     return 0
+
+
+# What Slurm allocated on this node.
+
+
+@dataclass(frozen=True)
+class Allocation:
+    cpus: int
+    """For all the processes that share this node under our launcher."""
+    tasks: int
+    """The Slurm tasks that those CPUs were meant for."""
+
+
+def slurm_allocation(environ: Mapping[str, str], processes: int) -> Allocation | None:
+    kind, tasks = step_kind(environ), tasks_on_node(environ)
+    # A batch script or a salloc shell holds all its node's tasks. Under srun we hold one, unless
+    # each process is one.
+    ours = tasks if kind != "srun" or tasks == processes else 1
+    if kind == "shell" and (of_job := node_count(environ, "SLURM_JOB_CPUS_PER_NODE")):
+        return Allocation(of_job, ours)  # Its other variables may describe its own single task.
+    if per_task := node_count(environ, "SLURM_CPUS_PER_TASK"):
+        on_node = node_count(environ, "SLURM_CPUS_ON_NODE") if kind == "shell" else None
+        return Allocation(max(per_task * ours, on_node or 0), ours)
+    for variable in ("SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"):
+        if on_node := node_count(environ, variable):
+            return Allocation(max(1, on_node * ours // tasks), ours)
+    return None
+
+
+# How much of the CPU budget went to others while we measured.
+
+
+CONTENDED_ABOVE = 0.1
+THROTTLED_ABOVE = 0.1
+SHORTEST_WINDOW = 1.0  # The kernel counts in ticks of 10 ms: less than this is noise.
+
+
+class LoadMeter:
+    """Measures from its creation to each `read`."""
+
+    def __init__(self, budget: CpuBudget) -> None:
+        self._budget = budget
+        self._started = time.perf_counter()
+        self._others = self._seconds_of_others()
+        self._throttling = limits.throttling()
+
+    def read(self) -> Contention:
+        window = time.perf_counter() - self._started
+        others = max(0.0, self._seconds_of_others() - self._others) / window
+        # Under a quota, others can be busy on our CPUs without taking from our budget.
+        spare = max(0, len(self._budget.cpus) - self._budget.count)
+        lost = max(0.0, others - spare) / self._budget.count
+        throttled = 0.0
+        for group, (held, periods) in limits.throttling().items():
+            held_before, periods_before = self._throttling.get(group, (held, periods))
+            throttled = max(throttled, (held - held_before) / max(1, periods - periods_before))
+        return Contention(
+            cpus_used_by_others=others,
+            contended=window >= SHORTEST_WINDOW and lost > CONTENDED_ABOVE,
+            throttled_share=throttled,
+            throttled=window >= SHORTEST_WINDOW and throttled > THROTTLED_ABOVE,
+        )
+
+    def _seconds_of_others(self) -> float:
+        """Steal time counts: on a virtual machine the others may be other guests."""
+        times: list[Any] = psutil.cpu_times(percpu=True)
+        ours = [times[cpu] for cpu in self._budget.cpus if cpu < len(times)]
+        return sum(cpu.user + cpu.nice + cpu.system + cpu.steal for cpu in ours) - (
+            time.process_time()
+        )
+
+
+# OpenMP's binding variables, which would leave a run with one CPU.
+#
+# With one of them set, the OpenMP library binds the thread that loads it to a single place. torch
+# loads it on import, and every thread and process that starts afterwards inherits that mask.
+
+
+VARIABLES = (
+    *("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"),
+    *("KMP_AFFINITY", "KMP_HW_SUBSET", "KMP_PLACE_THREADS"),
+)
+_LIBRARY = re.compile(r"/\S*/lib(?:gomp|iomp5|omp)[^/\s]*\.so[.\d]*$", re.MULTILINE)
+
+
+@SharedContext
+@contextmanager
+def unbound() -> Iterator[None]:
+    """Hides the variables from the libraries that load inside, and undoes an earlier binding."""
+    mask = _mask_before_binding() if _binds(os.environ) else os.sched_getaffinity(0)
+    hidden = {name: os.environ.pop(name) for name in VARIABLES if name in os.environ}
+    try:
+        with pinned(mask):
+            yield
+    finally:
+        os.environ.update(hidden)
+
+
+def _binds(environ: Mapping[str, str]) -> bool:
+    return any(name in environ for name in VARIABLES)
+
+
+def _mask_before_binding() -> set[int]:
+    mask, process = os.sched_getaffinity(0), psutil.Process()
+    if _is_bound_launcher(launcher := process.parent(), mask):
+        # Its own mask is lost, so that of the process that started it is the best there is.
+        while _is_bound_launcher(launcher, mask):
+            launcher = launcher and launcher.parent()
+        if launcher and (wider := os.sched_getaffinity(launcher.pid)) > mask:
+            log.warning(
+                "OpenMP's binding variables had bound the launcher to CPUs %s, so this run uses "
+                "the %d CPUs of the process that started it: unset them to choose the CPUs",
+                sorted(mask),
+                len(wider),
+            )
+            return wider
+    for library in _openmp_libraries(process):
+        if (places := _places(library)) and places[0] == mask:
+            log.warning(
+                "torch was imported under OpenMP's binding variables, so kernels of several "
+                "threads may share CPUs: unset the variables for a true rate"
+            )
+            return set().union(*places)
+    return mask
+
+
+def _is_bound_launcher(process: psutil.Process | None, mask: set[int]) -> bool:
+    """Such as torchrun, which imports torch before it starts us."""
+    try:
+        return bool(
+            process
+            and _binds(process.environ())
+            and _openmp_libraries(process)
+            and os.sched_getaffinity(process.pid) == mask
+        )
+    except (psutil.Error, OSError):
+        return False
+
+
+def _openmp_libraries(process: psutil.Process) -> set[str]:
+    return set(_LIBRARY.findall(Path(f"/proc/{process.pid}/maps").read_text(errors="replace")))
+
+
+def _places(library: str) -> list[set[int]]:
+    """The library has cut these from the mask that it found."""
+    openmp, places = ctypes.CDLL(library), []
+    for place in range(openmp.omp_get_num_places()):
+        cpus = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, cpus)
+        places.append(set(cpus))
+    return places

@@ -6,9 +6,8 @@ from functools import partial
 from ppo_atari.config import Config
 from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
-from ppo_atari.networks.architecture import Architecture, NetworkFactory
-from ppo_atari.networks.nature import NatureCnn
-from ppo_atari.networks.resnet import ResNet
+from ppo_atari.networks.base import Architecture, NetworkFactory
+from ppo_atari.networks.models import NatureCnn, ResNet
 from ppo_atari.networks.screening import screened
 
 NETWORKS: dict[str, Callable[[Config], NetworkFactory]] = {

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
-from ppo_atari.networks.architecture import Architecture, NetworkFactory, trainable, weights_of
+from ppo_atari.networks.base import Architecture, NetworkFactory, trainable, weights_of
 from ppo_atari.util.text import counted
 
 _ROWS = 3

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from ppo_atari.config.options import flag
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.report import uncertainty
-from ppo_atari.report.columns import perf_by_device
+from ppo_atari.report.figures import perf_by_device
 from ppo_atari.report.runs import Run
 from ppo_atari.report.settings import Settings, settings_of_process
 from ppo_atari.report.summary import Summary, summarise

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ppo_atari.errors import Refused
-from ppo_atari.report.data_log import read_entry
-from ppo_atari.report.runs import OUR_NAMES, is_another_phase, logs_in
-from ppo_atari.results.files import ITERATIONS_FILE, RESULT_FILE, SWEEP_FILE
+from ppo_atari.report.runs import OUR_NAMES, is_another_phase, logs_in, read_entry
+from ppo_atari.results.records import ITERATIONS_FILE, RESULT_FILE, SWEEP_FILE
 from ppo_atari.runtime.launch_protocol import unchanged_name
 
 log = logging.getLogger(__name__)

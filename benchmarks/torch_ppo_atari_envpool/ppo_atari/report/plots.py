@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from ppo_atari.report.runs import Run
 from ppo_atari.report.summary import phase_shares
-from ppo_atari.results.counters import RECENT_GAMES
+from ppo_atari.results.records import RECENT_GAMES
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.util.text import counted, printable
 

@@ -1,15 +1,253 @@
-"""A folder, to the processes of one benchmark's run."""
+"""A folder, to the processes of one benchmark's run, from their .data files or output folders."""
 
-from dataclasses import dataclass, replace
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
-from ppo_atari.errors import Refused
-from ppo_atari.report.data_log import read_entry, read_first_command
-from ppo_atari.report.process import Process, from_cut_log, from_data_file, from_output_folder
-from ppo_atari.results.files import RESULT_FILE, SWEEP_FILE
-from ppo_atari.results.output_folder import OutputFolder
+from ppo_atari.errors import ERROR_PREFIX, STOP_SIGNALS, Refused
+from ppo_atari.results.output_folder import OutputFolder, read_output_folder
+from ppo_atari.results.records import RESULT_FILE, SWEEP_FILE, RunRecord
 from ppo_atari.runtime.launch_protocol import unchanged_name
+from ppo_atari.util.files import parsed, read_json_lines
+from ppo_atari.util.schema import Range
 from ppo_atari.util.text import natural_order
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The config event: milabench's entry for the process."""
+
+    name: str
+    tag: list[str]
+    device: Any = None
+    launcher: str = "milabench"
+    hostname: str | None = None
+    """`bench` gives it. milabench has it in its meta event."""
+
+    @property
+    def benchmark(self) -> str:
+        """The name that its files have, also if its workload was changed."""
+        return unchanged_name(self.name)
+
+    @property
+    def repeat(self) -> int:
+        tagged = (re.fullmatch(r"R([0-9]{1,9})", part) for part in self.tag[1:])
+        return next((int(found[1]) for found in tagged if found), 0)
+
+
+@dataclass(frozen=True)
+class End:
+    return_code: int | None
+
+
+@dataclass(slots=True)
+class _GpuData:
+    memory: list[float]
+    load: float = 0.0
+    power: Any = None
+
+
+class GpuReading(NamedTuple):
+    device: str
+    time: float | None
+    rates_before: int
+    memory: float
+    load: float
+    watts: float | None
+
+
+@dataclass
+class DataLog:
+    rates: list[tuple[float | None, float]] = field(default_factory=list)
+    """Each after its time."""
+    gpu_readings: list[GpuReading] = field(default_factory=list)
+    command: list[str] | None = None
+    meta: dict[str, Any] = field(default_factory=dict)
+    """milabench's own facts about the machine, whose shape changes between its releases."""
+    output_dir: str | None = None
+    error: str | None = None
+    has_nan_loss: bool = False
+    was_stopped: bool = False
+    """By voir, as the runs of `torchatari` were."""
+    end: End | None = None
+
+
+@dataclass(slots=True)
+class _Event:
+    event: str
+    data: Any = None
+
+
+@dataclass(slots=True)
+class _Data:
+    task: Any = None
+    rate: Any = None
+    loss: Any = None
+    time: float | None = None
+    gpudata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Start:
+    command: list[Any] = field(default_factory=list)
+
+
+_Rate: Any = Annotated[float, Range(1e-9, 1e100)]
+
+
+def read_entry(path: Path) -> Entry | None:
+    """Without reading the rest."""
+    for where, event in _events(path):
+        if event.event == "config":
+            return parsed(event.data, Entry, where, "'data'")
+    return None
+
+
+def read_first_command(path: Path) -> list[str] | None:
+    starts = (
+        _command(event.data, where) for where, event in _events(path) if event.event == "start"
+    )
+    return next(starts, None)
+
+
+def read_data_log(path: Path) -> DataLog:
+    log = DataLog()
+    for where, event in _events(path):
+        match event.event, event.data:
+            case "data", data:
+                _add_data(log, parsed(data, _Data, where), where)
+            case "start", _ if log.command is not None:
+                raise Refused(f"{path} holds several runs, as its run name was used again")
+            case "start", data:
+                log.command = _command(data, where)
+            case "end", data:
+                log.end = parsed(data, End, where)
+            case "meta", data:
+                log.meta = parsed(data, dict, where)
+            case "stop", _:
+                log.was_stopped = True
+            case "message", {"output_dir": folder}:
+                log.output_dir = str(folder)
+            case "line", str(line) if line.startswith(ERROR_PREFIX):
+                log.error = line.removeprefix(ERROR_PREFIX).strip()
+    return log
+
+
+def _events(path: Path) -> Iterator[tuple[str, _Event]]:
+    return ((where, parsed(line, _Event, where)) for where, line in read_json_lines(path))
+
+
+def _command(start: Any, where: str) -> list[str]:
+    return [str(word) for word in parsed(start, _Start, where).command]
+
+
+def _add_data(log: DataLog, data: _Data, where: str) -> None:
+    if data.task == "train" and data.rate is not None:
+        log.rates.append((data.time, parsed(data.rate, _Rate, where, "'rate'")))
+    if isinstance(data.loss, float) and math.isnan(data.loss):
+        log.has_nan_loss = True
+    for device, reading in data.gpudata.items():
+        if device != "time":
+            gpu = parsed(reading, _GpuData, where)
+            # For a missing sensor voir gives a negative number, or text.
+            watts = gpu.power if type(gpu.power) in (int, float) and 0 < gpu.power < 1e9 else None
+            memory = next(iter(gpu.memory), 0)
+            log.gpu_readings.append(
+                GpuReading(device, data.time, len(log.rates), memory, gpu.load, watts)
+            )
+
+
+# One process of a run, read from its .data file or from its output folder.
+
+
+@dataclass(frozen=True)
+class Failure:
+    text: str
+    kind: Literal["failed", "interrupted"] = "failed"
+
+
+@dataclass
+class Process:
+    label: str
+    device: str | None = None
+    repeat: int = 0
+    reports_rates: bool = True
+    """False for the other nodes of a multi-node run."""
+    rates: list[float] = field(default_factory=list)
+    times: list[float | None] = field(default_factory=list)
+    gpu: list[GpuReading] = field(default_factory=list)
+    failure: Failure | None = None
+    entry: Entry | None = None
+    log: DataLog | None = None
+    output: OutputFolder | None = None
+
+
+def from_output_folder(folder: Path, label: str) -> Process:
+    output = read_output_folder(folder)
+    rates = [iteration.rate for iteration in output.measured]
+    failure = _failure_in(output.result) or (None if rates else Failure("it gave no rate"))
+    times: list[float | None] = list(output.measured_at)
+    return Process(
+        label, label.removeprefix("D"), rates=rates, times=times, failure=failure, output=output
+    )
+
+
+def from_cut_log(name: str, label: str) -> Process:
+    """One that ends before its config event. Its file's name says whose it is."""
+    entry = Entry(name, [name, *label.split(".")])
+    device = entry.tag[-1][1:] if entry.tag[-1].startswith("D") else None
+    return Process(label, device, entry.repeat, failure=Failure("its log is cut short"))
+
+
+def from_data_file(path: Path, entry: Entry) -> Process:
+    log = read_data_log(path)
+    process = Process(
+        label=".".join(entry.tag[1:]) or entry.name,
+        device=None if entry.device is None else str(entry.device),
+        reports_rates="nolog" not in entry.tag,
+        rates=[rate for _, rate in log.rates],
+        times=[time for time, _ in log.rates],
+        repeat=entry.repeat,
+        entry=entry,
+        log=log,
+    )
+    process.gpu = [one for one in log.gpu_readings if process.device in (None, one.device)]
+    if log.output_dir is not None and (path.parent / log.output_dir / RESULT_FILE).exists():
+        process.output = read_output_folder(path.parent / log.output_dir)
+    process.failure = _failure(process, log)
+    return process
+
+
+def _failure(process: Process, log: DataLog) -> Failure | None:
+    """milabench's rule, except that a log without an end fails, where milabench leaves it out."""
+    told = _failure_in(process.output.result) if process.output else None
+    if log.end is None:
+        return Failure("its log has no end: it was killed, or is still running")
+    if log.was_stopped or not process.reports_rates:
+        return None
+    if (status := log.end.return_code) != 0:
+        cause = told.text if told else log.error
+        by_signal = status is not None and status - 128 in STOP_SIGNALS
+        kind = told.kind if told else "interrupted" if by_signal else "failed"
+        return Failure(f"exit status {status}" + (f", {cause}" if cause else ""), kind)
+    if log.has_nan_loss:
+        return Failure("its loss became NaN")
+    return told if process.rates else Failure("it gave no rate")
+
+
+def _failure_in(result: RunRecord) -> Failure | None:
+    if result.status == "ok":
+        return None
+    if result.status == "running":
+        return Failure("its result says running: it was killed, or has not finished")
+    cause = result.error or "no cause given"
+    return Failure(
+        cause if cause.startswith(result.status) else f"{result.status}: {cause}", result.status
+    )
+
 
 OUR_NAMES = ("torch_ppo_atari_envpool", "torchatari")
 OUTPUT_FOLDER = "train"  # In place of a launcher, which an output folder doesn't name.

@@ -1,14 +1,12 @@
 """A summary as table rows and labelled facts, for the terminal and the page alike."""
 
+from ppo_atari.config.flags import PROTOCOL, TrainingFlags
 from ppo_atari.config.options import as_typed
-from ppo_atari.config.training_flags import PROTOCOL, TrainingFlags
-from ppo_atari.report.game_score import GameScore
-from ppo_atari.report.repeats import Repeats
+from ppo_atari.report.figures import GameScore, Repeats
 from ppo_atari.report.runs import OUTPUT_FOLDER
 from ppo_atari.report.settings import Settings
 from ppo_atari.report.summary import Arithmetic, ShareOfLimit, Summary
-from ppo_atari.results.gpu import Energy, GpuHealth
-from ppo_atari.results.result import SelfCheckOutcome, excess
+from ppo_atari.results.records import Energy, GpuHealth, SelfCheckOutcome, excess
 from ppo_atari.util.text import counted, figure
 
 

@@ -4,17 +4,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ppo_atari.config import command_line
+from ppo_atari.config.config import BatchShape
+from ppo_atari.config.flags import (
+    UNROLLS_PER_STEP,
+    Needs,
+    Role,
+    TrainingFlags,
+    as_stored,
+    flags_marked,
+)
 from ppo_atari.config.options import flag
-from ppo_atari.config.roles import Needs, Role
-from ppo_atari.config.training import BatchShape
-from ppo_atari.config.training_flags import UNROLLS_PER_STEP, TrainingFlags, as_stored, flags_marked
 from ppo_atari.errors import Refused
-from ppo_atari.report.data_log import DataLog
-from ppo_atari.report.process import Process
-from ppo_atari.report.runs import Run
-from ppo_atari.results.files import RESULT_FILE
-from ppo_atari.results.result import Machine, Resources
-from ppo_atari.util.file_reading import parsed
+from ppo_atari.report.runs import DataLog, Process, Run
+from ppo_atari.results.records import RESULT_FILE, Machine, Resources
+from ppo_atari.util.files import parsed
 
 
 @dataclass(frozen=True)

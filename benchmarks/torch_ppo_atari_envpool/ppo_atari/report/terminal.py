@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from ppo_atari.config.flags import TrainingFlags
 from ppo_atari.config.options import describe, flag
-from ppo_atari.config.training_flags import TrainingFlags
 from ppo_atari.report import sections
 from ppo_atari.report.comparison import Comparison, Differences, describe_differences
 from ppo_atari.report.summary import Summary
-from ppo_atari.results.files import SWEEP_PLOT_FILE
+from ppo_atari.results.records import SWEEP_PLOT_FILE
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.util.text import counted, figure, printable, table
 

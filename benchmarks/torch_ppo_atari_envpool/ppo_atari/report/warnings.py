@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from ppo_atari.config.options import flag
 from ppo_atari.errors import RunFailed
-from ppo_atari.report.process import Process
-from ppo_atari.report.runs import Run
+from ppo_atari.report.runs import Process, Run
 from ppo_atari.report.uncertainty import FEWEST_RATES, margin_of_ratio
 from ppo_atari.runtime.launch_protocol import unchanged_name
 from ppo_atari.util.text import counted, figure

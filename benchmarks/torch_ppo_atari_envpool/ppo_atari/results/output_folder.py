@@ -7,9 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from ppo_atari.results.files import EPISODES_FILE, ITERATIONS_FILE, RESULT_FILE, SCHEMA
-from ppo_atari.results.result import StoredResult
-from ppo_atari.util.file_reading import parsed, read_json_lines, read_record
+from ppo_atari.results.records import (
+    EPISODES_FILE,
+    ITERATIONS_FILE,
+    RESULT_FILE,
+    SCHEMA,
+    StoredResult,
+)
+from ppo_atari.util.files import parsed, read_json_lines, read_record
 from ppo_atari.util.schema import Key, Range
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ppo_atari.results.files import SCHEMA
+from ppo_atari.results.records import SCHEMA
 from ppo_atari.util.schema import to_json
 from ppo_atari.util.text import counted
 

@@ -1,14 +1,25 @@
-"""Reading what this process's launcher (milabench, `ppo-atari bench` or torchrun) has told it."""
+"""What this process's launcher has told it, and the siblings that it started beside it."""
 
+import contextlib
 import json
+import logging
+import math
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from ppo_atari.errors import Refused
+import psutil
+
+from ppo_atari.errors import Interrupted, Refused, RunFailed
 from ppo_atari.runtime.launch_protocol import VARIABLE, LauncherInfo, decoded, slurm_gpus
+from ppo_atari.runtime.stopping import PATIENCE_SECONDS, StopRequest
+from ppo_atari.util.files import make_folder, write_json, writing
 from ppo_atari.util.slurm_variables import step_kind, tasks_on_node
+
+log = logging.getLogger(__name__)
 
 
 def read_launcher(environ: Mapping[str, str] = os.environ) -> LauncherInfo:
@@ -71,3 +82,124 @@ def _place_on_node(environ: Mapping[str, str]) -> tuple[int, int]:
         rank, size = environ.get("SLURM_LOCALID"), str(tasks_on_node(environ))
     local_rank = int(environ.get("LOCAL_RANK", rank or 0))
     return local_rank, max(int(environ.get("LOCAL_WORLD_SIZE", size or 1)), local_rank + 1)
+
+
+# Processes that each train alone on one GPU, and whose rates count only while all are at work.
+#
+# Each keeps a small file with its process id and its stage, and touches it as it works.
+
+
+_POLL_SECONDS = 0.01
+
+
+class Stage(IntEnum):
+    STARTING = 0
+    WARM = 1
+    MEASURED = 2
+
+
+class SiblingLost(RunFailed):
+    pass
+
+
+class Siblings:
+    """A process that has none."""
+
+    def wait_until_all_are_warm(self) -> None:
+        """Wait until all have warmed up."""
+
+    def keep_busy_until_all_finish(self, keep_busy: Callable[[], None]) -> None:
+        """Keep this process's load up until all have their rates."""
+
+
+class _Meeting(Siblings):
+    def __init__(self, launcher: LauncherInfo, stop: StopRequest, timeout: float) -> None:
+        folder = Path(launcher.meeting or "")
+        make_folder(folder, "the run folder")
+        self._others = {device: folder / f"{n}.json" for n, device in enumerate(launcher.devices)}
+        self._mine = self._others.pop(launcher.devices[launcher.local_index])
+        self._stop, self._timeout = stop, timeout
+        self._last_heard = dict.fromkeys(self._others, (0, time.monotonic()))
+        self._last_arrival = time.monotonic()
+        self._stage = Stage.STARTING
+        self.announce()
+
+    def wait_until_all_are_warm(self) -> None:
+        notice_at = time.monotonic() + PATIENCE_SECONDS
+
+        def sleep() -> None:
+            nonlocal notice_at
+            time.sleep(_POLL_SECONDS)
+            if time.monotonic() > notice_at:
+                log.info("Waiting for the other processes to warm up")
+                notice_at = math.inf
+
+        self._reach(Stage.WARM, sleep)
+
+    def keep_busy_until_all_finish(self, keep_busy: Callable[[], None]) -> None:
+        with contextlib.suppress(SiblingLost):  # Our own rates are all in.
+            self._reach(Stage.MEASURED, keep_busy)
+        self._stop.watchers.remove(self.watch)
+
+    def announce(self, signal_number: int = 0) -> None:
+        state = {"pid": psutil.Process().pid, "stage": self._stage, "signal": signal_number}
+        write_json(self._mine, state, durable=False)
+
+    def watch(self) -> None:
+        with writing(self._mine):
+            self._mine.touch()
+        news = {device: _read(path) for device, path in self._others.items()}
+        for device, (_, touched) in news.items():
+            if touched and not self._last_heard[device][0]:
+                self._last_arrival = time.monotonic()
+            if touched != self._last_heard[device][0]:
+                self._last_heard[device] = (touched, time.monotonic())
+        for device, (state, _) in news.items():
+            if state.get("signal"):
+                raise Interrupted(state["signal"])
+            if state and not is_running(state["pid"]):
+                raise SiblingLost(f"the process on device {device} has ended early: see its output")
+            # A launcher may start its processes one by one, however long that takes in all.
+            since = self._last_heard[device][1] if state else self._last_arrival
+            if time.monotonic() - since > self._timeout:
+                raise SiblingLost(
+                    f"the process on device {device} {'has stalled' if state else 'never arrived'}"
+                    f" (--peer-timeout {self._timeout:g}): see its output, or raise the timeout"
+                )
+
+    def _reach(self, stage: Stage, meanwhile: Callable[[], None]) -> None:
+        self._stage = stage
+        self.announce()
+        while any(_read(path)[0].get("stage", 0) < stage for path in self._others.values()):
+            self._stop.check()
+            meanwhile()
+
+
+@contextlib.contextmanager
+def join_siblings(launcher: LauncherInfo, stop: StopRequest, timeout: float) -> Iterator[Siblings]:
+    if launcher.meeting is None or len(launcher.devices) < 2:
+        yield Siblings()
+        return
+    meeting = _Meeting(launcher, stop, timeout)
+    stop.watchers.append(meeting.watch)
+    try:
+        yield meeting
+    except Interrupted as interruption:
+        with contextlib.suppress(OSError):
+            meeting.announce(interruption.signal_number)
+        raise
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _read(path: Path) -> tuple[dict[str, int], int]:
+    """A sibling's state and when it was last touched. Nothing, if it has not arrived."""
+    try:
+        return json.loads(path.read_bytes()), path.stat().st_mtime_ns
+    except OSError:
+        return {}, 0

@@ -18,9 +18,9 @@ from ppo_atari.engines.base import EngineState
 from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
 from ppo_atari.networks import NETWORKS, find_architecture
-from ppo_atari.networks.architecture import Architecture, NetworkFactory, Weights, trainable
-from ppo_atari.results.counters import RunCounters
-from ppo_atari.util.file_reading import check_version, opened, parsed
+from ppo_atari.networks.base import Architecture, NetworkFactory, Weights, trainable
+from ppo_atari.results.records import RunCounters
+from ppo_atari.util.files import check_version, opened, parsed
 from ppo_atari.util.schema import Key, to_json
 
 FORMAT, VERSION = "ppo_atari", 1

@@ -1,6 +1,8 @@
 """Whole games with a saved policy."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -10,24 +12,23 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ppo_atari.config import Config
-from ppo_atari.config.evaluation import EvalConfig
-from ppo_atari.config.training_flags import PROTOCOL
-from ppo_atari.envs import video
-from ppo_atari.envs.atari import AtariFactory
+from ppo_atari.config.config import FRAMES_PER_STEP, EvalConfig
+from ppo_atari.config.flags import PROTOCOL
+from ppo_atari.envs.atari import AtariFactory, AtariPool, find_envs
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Frames, Pool
-from ppo_atari.errors import Refused
+from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
-from ppo_atari.networks.architecture import NetworkFactory, forward
-from ppo_atari.results.evaluation import Evaluation
-from ppo_atari.results.files import CHECKPOINT_FILE, MODEL_FILE
+from ppo_atari.networks.base import NetworkFactory, forward
+from ppo_atari.results.human_scores import Evaluation
+from ppo_atari.results.records import CHECKPOINT_FILE, MODEL_FILE
 from ppo_atari.runtime import device as devices
+from ppo_atari.runtime.device import torch_settings
 from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.signals import Check
-from ppo_atari.runtime.torch_state import torch_settings
-from ppo_atari.training import planning
+from ppo_atari.runtime.stopping import Check
 from ppo_atari.training.checkpoint import Model, load_model
-from ppo_atari.training.seeds import Seeds
-from ppo_atari.util.file_writing import write_whole
+from ppo_atari.training.loop import Seeds
+from ppo_atari.util import extras
+from ppo_atari.util.files import write_whole
 
 MOST_ENVS = 16
 
@@ -46,7 +47,7 @@ def evaluate(
         device=options.device,
         **{name: getattr(model.config, name) for name in PROTOCOL},
     )
-    config, envs = planning.find_envs(config, custom)
+    config, envs = find_envs(config, custom)
     if envs.spaces != model.spaces:
         raise Refused(f"the checkpoint is for {model.spaces}, and the envs have {envs.spaces}")
     device, cpus = devices.choose(config, LauncherInfo()), find_budget().count
@@ -62,7 +63,7 @@ def evaluate(
             seeds = Seeds(options.seed, count).evaluation_games(restarts=len(games))
             pool = envs.open(slice(0, count), seeds, min(cpus, count))
             save = partial(_save_video, options.video) if options.video and not games else None
-            with video.recorder(save, pool) as record:
+            with _video_recorder(save, pool) as record:
                 games += _play(pool, policy, quotas, steps, record)
     return Evaluation(
         env_id=config.env_id,
@@ -90,7 +91,7 @@ def record_game(
     envs = AtariFactory(config)
     pool = envs.open(slice(0, 1), Seeds(config.seed, 1).evaluation_games(), threads=1)
     policy = _policy(network, config, device, config.seed, False, check)
-    with video.recorder(save, pool) as record:
+    with _video_recorder(save, pool) as record:
         _play(pool, policy, [1], config.max_episode_steps, record)
 
 
@@ -152,3 +153,36 @@ def _newest_file(path: Path) -> Path:
     if len(folders := sorted({file.parent for file in saved})) > 1:
         raise Refused(f"{path} holds {len(folders)} models: give one, such as {folders[0]}")
     return max(saved, key=lambda file: file.stat().st_mtime)
+
+
+# The first env's screen as an MP4 file.
+
+
+_CONSOLE_FRAMES_PER_SECOND = 60
+
+
+@contextmanager
+def _video_recorder(
+    save: Callable[[bytes], None] | None, pool: Pool
+) -> Iterator[Callable[[], None]]:
+    """Gives a function that adds the present screen. `save` gets the whole file."""
+    if save is None:
+        yield lambda: None
+        return
+    if not isinstance(pool, AtariPool):
+        raise Refused("a video needs envpool's games: wrap your own envs in RecordVideo")
+    height, width, _ = pool.render().shape
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch, "game.mp4")
+        encoder = extras.require("video", "a video").write_frames(
+            str(draft),
+            (width, height),
+            fps=_CONSOLE_FRAMES_PER_SECOND / FRAMES_PER_STEP,
+            macro_block_size=2,
+        )
+        with closing(encoder):
+            encoder.send(None)
+            yield lambda: encoder.send(pool.render())
+        if not draft.exists():
+            raise RunFailed("ffmpeg could not encode the video: see its message above")
+        save(draft.read_bytes())

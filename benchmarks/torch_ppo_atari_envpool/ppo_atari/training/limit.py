@@ -15,11 +15,11 @@ from torch import Tensor
 
 from ppo_atari.config import ResolvedConfig
 from ppo_atari.envs.atari import AtariFactory
-from ppo_atari.networks.costs import Costs
-from ppo_atari.results.result import Limit
+from ppo_atari.networks.base import Costs
+from ppo_atari.results.records import Limit
 from ppo_atari.runtime.device import is_accelerator, release_cached_memory, synchronize
 from ppo_atari.runtime.ranks import Ranks
-from ppo_atari.runtime.signals import Check
+from ppo_atari.runtime.stopping import Check
 
 FEWEST_ENVS, ENVS_PER_CPU = 32, 4
 

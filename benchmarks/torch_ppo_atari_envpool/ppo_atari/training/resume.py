@@ -1,23 +1,41 @@
 """A checkpoint and the flags given beside --resume, to the flags of the continued run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ppo_atari.config import Config, ResolvedConfig
+from ppo_atari.config.config import minibatches_nearest
+from ppo_atari.config.flags import FREE_ON_RESUME, Hides, Needs, Role, TrainingFlags, flags_marked
 from ppo_atari.config.options import describe, flag
-from ppo_atari.config.roles import FREE_ON_RESUME, Hides, Needs, Role
-from ppo_atari.config.training import minibatches_nearest
-from ppo_atari.config.training_flags import flags_marked
-from ppo_atari.envs import games
-from ppo_atari.errors import Refused
-from ppo_atari.record.observer import LiveRun
-from ppo_atari.results.files import CHECKPOINT_FILE, RESULT_FILE
-from ppo_atari.results.output_folder import read_result
+from ppo_atari.envs.atari import resolve_game
+from ppo_atari.errors import Refused, RunFailed
+from ppo_atari.networks.base import NetworkFactory
+from ppo_atari.results.output_folder import LoggedIteration, read_log, read_result
+from ppo_atari.results.records import (
+    CHECKPOINT_FILE,
+    ITERATIONS_FILE,
+    MODEL_FILE,
+    RESULT_FILE,
+    VIDEO_FILE,
+    EarlierRates,
+    RunCounters,
+    RunRecord,
+    StoredResult,
+)
+from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.training.checkpoint import Checkpoint, load_checkpoint
+from ppo_atari.runtime.stopping import Check
+from ppo_atari.training.checkpoint import Checkpoint, load_checkpoint, model_bytes
+from ppo_atari.training.evaluation import record_game
+from ppo_atari.training.folder import LOGS, choose_folder
+from ppo_atari.training.state import LiveRun
+from ppo_atari.util import extras
+from ppo_atari.util.files import LockedFolder, json_bytes, parsed
 
 log = logging.getLogger(__name__)
 
@@ -130,4 +148,163 @@ def _agrees(name: str, given: Mapping[str, Any], saved: Config, world_size: int)
         return True
     if name == "total_timesteps":
         return _iterations_in(value, saved, world_size) == saved.num_iterations
-    return name == "env_id" and games.resolve(value, quiet=True) == saved.env_id
+    return name == "env_id" and resolve_game(value, quiet=True) == saved.env_id
+
+
+# One command for a run's first start and for every requeue: what its folder holds decides.
+
+
+def start_or_continue(config: Config, launcher: LauncherInfo) -> tuple[Config, StoredResult | None]:
+    """The flags to run with, and the result of a run that is over and has no checkpoint.
+
+    All ranks decide alike, since the first writes nothing until the others have joined it.
+    """
+    if launcher.meeting and len(launcher.devices) > 1:
+        raise Refused("--auto-resume continues one process: use `ppo-atari train` for each")
+    folder = choose_folder(config, launcher)
+    if config.resume or (folder / CHECKPOINT_FILE).exists():
+        return replace(config, resume=folder, output_dir=folder), None
+    if _has_trained(folder) and (result := read_result(folder)).status == "ok":
+        saved = parsed(result.config, Config, folder / RESULT_FILE)
+        try:
+            refuse_conflicts(config.given, saved, result.resources.world_size)
+        except Refused:
+            raise Refused(
+                f"--output-dir {folder} holds a finished run with other flags, and no checkpoint: "
+                "choose another folder"
+            ) from None
+        return replace(config, output_dir=folder), result
+    if launcher.rank == 0 and (folder / RESULT_FILE).exists() and not _has_trained(folder):
+        _clear_false_start(folder)
+    # It needs checkpoints, whatever the workload says.
+    return replace(config, checkpoint_every=config.checkpoint_every or None), None
+
+
+def _has_trained(folder: Path) -> bool:
+    log = folder / ITERATIONS_FILE
+    return log.exists() and log.stat().st_size > 0
+
+
+def _clear_false_start(folder: Path) -> None:
+    """A run that was ended before its first checkpoint leaves a result of no steps."""
+    with closing(LockedFolder(folder, "--output-dir")):
+        if read_result(folder).steps == 0:
+            for name in (*LOGS, RESULT_FILE):
+                (folder / name).unlink(missing_ok=True)
+
+
+# A rate keeps the engine, device and machine that it was measured on.
+#
+# A resumed run goes on adding to its rates only under the same conditions. Otherwise they are set
+# aside with their own labels, and the run's rate starts afresh.
+
+
+_SPEED_FLAGS = ("engine", "torch_deterministic", *flags_marked(Needs.FAST_ENGINE))
+
+
+def carry_over(folder: Path, run: LiveRun, counters: RunCounters) -> None:
+    """Sets the counters' rates, and the record's earlier ones, from what the folder has logged."""
+    counters.rates, counters.measured_steps, counters.measured_seconds = 0, 0, 0.0
+    if not (folder / RESULT_FILE).exists():
+        return
+    stored, record = read_result(folder), run.record
+    record.earlier_rates = [
+        one for one in stored.earlier_rates if one.last_iteration <= counters.iterations
+    ]
+    record.workload_changes, record.earlier_lengths = (
+        stored.workload_changes,
+        stored.earlier_lengths,
+    )
+    if record.resources.cpu_budget == stored.resources.cpu_budget:
+        record.resources.envs_follow_cpus = stored.resources.envs_follow_cpus
+    after = record.earlier_rates[-1].last_iteration if record.earlier_rates else 0
+    measured = [
+        x for x in _logged(folder, counters.iterations) if x.iteration > after and not x.warmup
+    ]
+    if not measured:
+        return
+    steps, seconds = sum(x.steps for x in measured), sum(x.seconds for x in measured)
+    before = _conditions(parsed(stored.config, TrainingFlags, folder / RESULT_FILE), stored)
+    if len(record.earlier_rates) < len(stored.earlier_rates):  # The checkpoint is older than those.
+        before = stored.earlier_rates[len(record.earlier_rates)].conditions
+    if before == _conditions(run.config, record):
+        counters.rates, counters.measured_steps, counters.measured_seconds = (
+            len(measured),
+            steps,
+            seconds,
+        )
+        record.contention = stored.contention  # It stands until there are new rates.
+    else:
+        record.earlier_rates.append(
+            EarlierRates(counters.iterations, len(measured), steps / seconds, before)
+        )
+
+
+def _logged(folder: Path, last: int) -> Iterator[LoggedIteration]:
+    """What a crash left after the checkpoint's last line is not read."""
+    for iteration in read_log(folder / ITERATIONS_FILE, LoggedIteration) if last else ():
+        if iteration.iteration <= last:
+            yield iteration
+        if iteration.iteration >= last:
+            return
+
+
+def _conditions(flags: TrainingFlags, record: RunRecord) -> dict[str, Any]:
+    machine = record.machine
+    return {
+        **{name: getattr(flags, name) for name in _SPEED_FLAGS},
+        "device": record.resources.device,
+        "cpu_budget": record.resources.cpu_budget,
+        "hostname": machine.hostname,
+        "cpu": machine.cpu,
+        "accelerator": machine.accelerator,
+        "versions": record.versions,
+    }
+
+
+# Resuming a run that has nothing left to train. Its rates and their labels stay as they are.
+
+
+def has_nothing_left(checkpoint: Checkpoint, config: Config) -> bool:
+    counters = checkpoint.counters
+    has_reached_target = counters.target_steps is not None and counters.rates > 0
+    return has_reached_target or counters.iterations >= (config.num_iterations or 0)
+
+
+def complete_run(
+    path: Path,
+    checkpoint: Checkpoint,
+    config: Config,
+    custom: NetworkFactory | None,
+    launcher: LauncherInfo,
+    check: Check,
+) -> StoredResult:
+    """Writes only what is missing, if the run was ended between its last checkpoint and `ok`."""
+    if not (path / RESULT_FILE).exists():
+        raise Refused(
+            f"--resume {path} has nothing left to train, and no {RESULT_FILE} to go with its "
+            "checkpoint: `ppo-atari eval` plays its policy"
+        )
+    result = read_result(path)
+    if result.diverged or (result.self_check and not result.self_check.passed):
+        raise RunFailed(f"{path} has nothing left to train, and it failed: {result.error}")
+    wants_video = config.capture_video and not (path / VIDEO_FILE).exists()
+    if launcher.rank or (result.status == "ok" and not wants_video):
+        return result
+    with closing(LockedFolder(path, "--resume")) as folder:
+        if wants_video:
+            extras.require("video", "--capture-video")
+            device = devices.choose(config, launcher)
+            record_game(
+                checkpoint.model,
+                checkpoint.model.network(custom, path),
+                device,
+                partial(folder.write, VIDEO_FILE),
+                check,
+            )
+        if result.status != "ok":
+            folder.write(MODEL_FILE, model_bytes(checkpoint.model))
+            result.count(checkpoint.counters, config.target_return)
+            result.status, result.error = "ok", None
+            folder.write(RESULT_FILE, json_bytes(result.exported(path).as_json()))
+    return result

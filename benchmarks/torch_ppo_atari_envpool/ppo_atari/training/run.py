@@ -1,42 +1,45 @@
 """One training process from start to end: plan, probe, warm up, measure, save."""
 
-from collections.abc import Sequence
-from contextlib import closing
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ppo_atari.config import Config, ResolvedConfig
-from ppo_atari.engines import build_engine
-from ppo_atari.engines.base import EngineSpec
-from ppo_atari.envs.base import EnvFactory
-from ppo_atari.errors import Refused
-from ppo_atari.host import facts
-from ppo_atari.host.cpus import CpuBudget, find_budget, pinned
+from ppo_atari.config.flags import SAME_ON_ALL_RANKS, flags_marked
+from ppo_atari.config.options import flag
+from ppo_atari.engines import ENGINES, build_engine
+from ppo_atari.engines.base import Engine, EngineSpec
+from ppo_atari.envs.atari import find_envs
+from ppo_atari.envs.base import EnvFactory, Spaces
+from ppo_atari.errors import Diverged, Refused, RunFailed
+from ppo_atari.host import limits
+from ppo_atari.host.cpus import CpuBudget, LoadMeter, find_budget, pinned
+from ppo_atari.host.gpus import GpuMeter, open_sensors
+from ppo_atari.host.machine import describe_machine, installed_versions, slurm_job
 from ppo_atari.networks import find_architecture
-from ppo_atari.networks.architecture import NetworkFactory
-from ppo_atari.networks.costs import count_costs
-from ppo_atari.record.folder import choose_folder
-from ppo_atari.record.observer import LiveRun, Observer
-from ppo_atari.results.counters import RunCounters
-from ppo_atari.results.result import Resources, Result, RunRecord
+from ppo_atari.networks.base import Architecture, Costs, NetworkFactory, count_costs, forward
+from ppo_atari.results.records import Energy, Resources, Result, RunCounters, RunRecord
 from ppo_atari.runtime import device as devices
+from ppo_atari.runtime.device import torch_settings, uuid_of
 from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.ranks import Ranks
-from ppo_atari.runtime.rendezvous import join_ranks
-from ppo_atari.runtime.siblings import Siblings
-from ppo_atari.runtime.signals import StopRequest
-from ppo_atari.runtime.torch_state import torch_settings
-from ppo_atari.training import auto_resume, finished, limit, planning, resume
-from ppo_atari.training.agreement import check_still_equal, start_equal
+from ppo_atari.runtime.launcher import Siblings
+from ppo_atari.runtime.ranks import Ranks, join_ranks
+from ppo_atari.runtime.stopping import StopRequest
+from ppo_atari.training import limit, resume
 from ppo_atari.training.checkpoint import Checkpoint, check_state_fits
-from ppo_atari.training.earlier_rates import carry_over
-from ppo_atari.training.loop import Loop
-from ppo_atari.training.meters import Meters
-from ppo_atari.training.recorder import Recorder
-from ppo_atari.training.seeds import Seeds
-from ppo_atari.training.self_check.checker import SelfCheck
+from ppo_atari.training.folder import Recorder, choose_folder
+from ppo_atari.training.loop import Loop, Seeds
+from ppo_atari.training.resume import carry_over, complete_run, has_nothing_left, start_or_continue
+from ppo_atari.training.self_check import SelfCheck
+from ppo_atari.training.state import LiveRun, Observer
+from ppo_atari.util import extras
+from ppo_atari.util.text import counted
+from ppo_atari.version import __version__
 
 
 @dataclass
@@ -59,14 +62,14 @@ class TrainingRequest:
 def train(request: TrainingRequest) -> Result:
     config, launcher, resumed, ended = request.config, request.launcher, None, None
     if config.auto_resume:
-        config, ended = auto_resume.start_or_continue(config, launcher)
+        config, ended = start_or_continue(config, launcher)
     if config.resume:
         config, resumed = resume.continued(config, launcher)
-    config, envs = planning.find_envs(config, request.custom_envs)
+    config, envs = find_envs(config, request.custom_envs)
     if resumed and resumed.spaces != envs.spaces:
         raise Refused(f"the checkpoint is for {resumed.spaces}, and envs has {envs.spaces}")
-    if config.resume and resumed and finished.has_nothing_left(resumed, config):
-        ended = finished.complete(
+    if config.resume and resumed and has_nothing_left(resumed, config):
+        ended = complete_run(
             config.resume, resumed, config, request.custom_network, launcher, request.stop.check
         )
     if ended:
@@ -86,7 +89,7 @@ def train(request: TrainingRequest) -> Result:
         if resumed:
             check_state_fits(resumed.engine, architecture, config.resume)
         costs, envs_follow_cpus = count_costs(architecture), config.num_envs is None
-        config = planning.resolve(
+        config = fit_to_machine(
             config, architecture, costs, device, budget, launcher, ranks, most_rates
         )
         run, counters = _describe_run(config, device, budget, ranks, launcher), RunCounters()
@@ -182,6 +185,150 @@ def _describe_run(
         device=str(device),
         world_size=launcher.world_size,
     )
-    machine = facts.machine(devices.name_of(device))
-    record = RunRecord(resources, machine, facts.versions(), slurm_job=facts.slurm_job())
+    machine = describe_machine(devices.name_of(device))
+    record = RunRecord(resources, machine, installed_versions(), slurm_job=slurm_job())
     return LiveRun(config, record)
+
+
+# Fitting a Config to the machine. Whatever cannot work is refused here, before an env is built.
+
+
+def fit_to_machine(
+    config: Config,
+    architecture: Architecture,
+    costs: Costs,
+    device: torch.device,
+    budget: CpuBudget,
+    launcher: LauncherInfo,
+    ranks: Ranks,
+    most_rates: int | None = None,
+) -> ResolvedConfig:
+    if config.track:
+        extras.require("wandb", "--track")
+    if config.capture_video:
+        extras.require("video", "--capture-video")
+    # Nodes may differ, and all ranks need the same number of envs.
+    cpus, accelerated = min(ranks.gather(budget.count)), devices.is_accelerator(device)
+
+    # Memory first: a batch that is far too large also leaves the run without an iteration.
+    batch = config.batch_shape(cpus, accelerated)
+    needed = ENGINES[config.engine].bytes_needed(config, batch, architecture.spaces, costs, device)
+    limits.check_fits(batch, needed, max(1, len(launcher.devices)), devices.free_memory(device))
+
+    resolved = config.resolved(cpus, accelerated, launcher.world_size, most_rates)
+    refuse_differences(resolved, architecture.spaces, costs, ranks)
+    return resolved
+
+
+# Ranks train one policy only if they compute the same thing, from the same weights.
+
+
+# Ranks on unlike CPUs, or with unlike thread counts, may round a step differently.
+_RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-6
+
+
+def refuse_differences(config: ResolvedConfig, spaces: Spaces, costs: Costs, ranks: Ranks) -> None:
+    own = {flag(name): getattr(config, name) for name in flags_marked(*SAME_ON_ALL_RANKS)}
+    by_rank = ranks.gather(
+        own | {"envs": spaces, "the network": costs, "ppo-atari's version": __version__}
+    )
+    differences = [
+        f"{name} differs between the ranks ({' and '.join(sorted(values))})"
+        for name in by_rank[0]
+        if len(values := {str(theirs.get(name)) for theirs in by_rank}) > 1
+    ]
+    if differences:
+        raise Refused(f"{', '.join(differences)}: give all the same")
+
+
+def start_equal(engine: Engine) -> None:
+    """One seed can give other weights on another CPU, and a copied checkpoint can be stale."""
+    if engine.ranks.count > 1:
+        engine.load(engine.ranks.from_first(engine.state()))
+
+
+def check_still_equal(engine: Engine) -> None:
+    if engine.ranks.count == 1:
+        return
+    weights = engine.state().weights
+    first = engine.ranks.from_first(weights)
+    differing = [name for name, tensor in first.items() if not _is_close(weights[name], tensor)]
+    for rank, names in enumerate(engine.ranks.gather(differing)):
+        if names:
+            raise Diverged(
+                f"the weights of rank {rank} have drifted from those of rank 0, first in "
+                f"{names[0]!r}: suspect that rank's hardware, software or link"
+            )
+
+
+def _is_close(tensor: Tensor, first: Tensor) -> bool:
+    allowed = _RELATIVE_TOLERANCE * first.abs().max() + _ABSOLUTE_TOLERANCE
+    return bool((tensor - first).abs().max() <= allowed)
+
+
+# What the hardware went through while it was measured: contention, energy and faults.
+
+
+class Meters:
+    """Whatever ends the run, the record gets the readings so far. Close it when the work ends."""
+
+    def __init__(self, spec: EngineSpec, budget: CpuBudget, record: RunRecord) -> None:
+        self._ranks, self._budget, self._record = spec.ranks, budget, record
+        self._gpu: GpuMeter | None = None
+        stack = ExitStack()
+        if uuid := uuid_of(spec.device):
+            self._gpu = GpuMeter(stack.enter_context(open_sensors(uuid)), uuid)
+            stack.callback(self._note_own_health, self._gpu)
+        self.close = stack.close
+
+    @contextmanager
+    def measuring(self, counters: RunCounters) -> Iterator[None]:
+        load, before, gpu = LoadMeter(self._budget), replace(counters), self._gpu
+        try:
+            with gpu.measuring() if gpu else nullcontext():
+                yield
+        finally:
+            if counters.rates > before.rates:
+                self._record.contention = load.read()
+        of_ranks = self._ranks.gather((gpu.mean_watts, gpu.health()) if gpu else (None, None))
+        self._record.gpus = [health for _, health in of_ranks if health]
+        watts = [own for own, _ in of_ranks if own]
+        if len(watts) == len(of_ranks) and (steps := counters.steps - before.steps):
+            joules = sum(watts) * (counters.seconds - before.seconds)
+            self._record.energy = Energy(joules / steps, statistics.fmean(watts))
+
+    def _note_own_health(self, gpu: GpuMeter) -> None:
+        """Only the first rank's record is stored, and its GPU is the first."""
+        self._record.gpus[:1] = [gpu.health()]
+
+
+# Proof that a run could start: its plan, one pass of its network, and one step of its game.
+
+
+def try_a_step(config: Config, launcher: LauncherInfo) -> str:
+    """Returns a line on what is ready."""
+    config, envs = find_envs(config, None)
+    device = devices.choose(config, launcher)
+    budget = find_budget(config.cpus, launcher.devices, launcher.local_index)
+    architecture = find_architecture(config, envs.spaces)
+    config = fit_to_machine(
+        config, architecture, count_costs(architecture), device, budget, launcher, Ranks()
+    )
+    pool = envs.open(slice(0, 1), [config.seed], threads=1)
+    try:
+        with torch_settings(config, device, budget.count):
+            network = architecture.initial(config.seed)
+            frames = torch.from_numpy(pool.frames).to(device)
+            logits, _ = forward(network.to(device), frames, config.precision)
+            action = logits.argmax(1).cpu().numpy()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunFailed(
+            f"the network cannot run on {device} ({cause}): {devices.TORCH_ADVICE}"
+        ) from error
+    pool.step(action)
+    return (
+        f"Ready: {config.env_id} on {devices.name_of(device) or device}, "
+        f"torch {torch.__version__}, CPU budget {budget.count} ({budget.reason}), "
+        f"{counted(config.num_envs, 'env')}"
+    )

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Generator, Sequence
 from functools import partial
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ppo_atari.algorithms.base import Targets
+from ppo_atari.algorithms.base import Targets, Trajectory
 from ppo_atari.algorithms.optimisers import OptimiserState
-from ppo_atari.algorithms.trajectory import Trajectory
-from ppo_atari.config import Config
-from ppo_atari.config.training import BatchShape
+from ppo_atari.config import Config, ResolvedConfig
+from ppo_atari.config.config import BatchShape
 from ppo_atari.engines.base import (
     Engine,
     EngineSpec,
@@ -23,23 +23,70 @@ from ppo_atari.engines.base import (
     Snapshot,
     rollout_bytes,
 )
-from ppo_atari.engines.fast.arrangement import Arrangement, arrange
-from ppo_atari.engines.fast.autograd_learner import AutogradLearner
-from ppo_atari.engines.fast.learner import Learner
+from ppo_atari.engines.fast.learner import AutogradLearner, Learner, PieceLearner
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
-from ppo_atari.engines.fast.overlap import Streams
-from ppo_atari.engines.fast.piece_learner import PieceLearner
 from ppo_atari.engines.fast.rollout import Rollout
-from ppo_atari.engines.fast.tuned_learner import TunedLearner
-from ppo_atari.engines.fast.tuned_network import TunedNetwork
-from ppo_atari.engines.fast.workers import Workers
+from ppo_atari.engines.fast.streams import Streams
+from ppo_atari.engines.fast.tuned import TunedLearner, TunedNetwork
+from ppo_atari.engines.fast.workers import Workers, even_slices
 from ppo_atari.envs.base import Pool, Spaces
-from ppo_atari.host.allocator import keep_freed_memory
-from ppo_atari.networks.architecture import Weights
-from ppo_atari.networks.costs import Costs
+from ppo_atari.host.limits import keep_freed_memory
+from ppo_atari.networks.base import Costs, Weights
+from ppo_atari.networks.models import NatureCnn
 from ppo_atari.runtime.device import is_accelerator
-from ppo_atari.util.generators import run_out
-from ppo_atari.util.slices import even_slices
+
+T = TypeVar("T")
+
+# How the fast engine divides its work. It follows the CPU budget and the flags, never a timing.
+
+
+MAX_WORKERS = 8  # Each needs the GIL between kernels, and a gradient buffer of its own.
+MAX_POOLS = 8
+
+
+class Arrangement(NamedTuple):
+    learner: Literal["autograd", "pieces", "tuned"]
+    learner_workers: int
+    kernel_threads: int
+    """In each worker."""
+    pools: int
+    pool_threads: int
+    """Emulator threads in each pool, if it has that many envs."""
+
+
+def arrange(spec: EngineSpec) -> Arrangement:
+    config, budget = spec.config, spec.cpu_budget
+    if is_accelerator(spec.device):
+        # The CPUs emulate. Any pool may use them all while the others wait for actions.
+        found = Arrangement("autograd", 1, 1, _pools_for_an_accelerator(config, budget), budget)
+    elif any(spec.ranks.gather(config.compile)):  # All ranks need one layout of the gradient.
+        found = Arrangement("autograd", 1, budget, 1, budget)
+    else:
+        workers, threads = _split_budget(budget)
+        is_tuned = spec.architecture.factory is NatureCnn and not spec.architecture.is_custom
+        found = Arrangement("tuned" if is_tuned else "pieces", workers, threads, workers, threads)
+    if spec.envs.fixed_count:
+        return found._replace(pools=1)
+    if config.env_pools:
+        return found._replace(pools=config.env_pools, pool_threads=budget)
+    return found._replace(pools=min(found.pools, config.num_envs))
+
+
+def _pools_for_an_accelerator(config: ResolvedConfig, budget: int) -> int:
+    """More pools keep the CPUs busier, until Python cannot serve each once in a step of all envs.
+
+    That step lasts as long as one CPU takes for its share of the envs. Serving a pool costs the
+    host up to one env step's time, and less than half of that with a graph.
+    """
+    envs_per_cpu = config.num_envs // budget
+    servable = envs_per_cpu if config.cudagraphs else envs_per_cpu // 2
+    return max(2, min(servable, budget, MAX_POOLS))
+
+
+def _split_budget(cpus: int) -> tuple[int, int]:
+    """Workers, and kernel threads in each, that leave the fewest CPUs idle."""
+    workers = max(range(1, min(cpus, MAX_WORKERS) + 1), key=lambda n: (n * (cpus // n), n))
+    return workers, cpus // workers
 
 
 class FastEngine(Engine):
@@ -176,3 +223,12 @@ class FastEngine(Engine):
             self.learner = PieceLearner(spec, network, frames, self._workers, count)
         else:
             self.learner = AutogradLearner(spec, network, frames)
+
+
+def run_out(steps: Generator[None, None, T]) -> T:
+    """The result of a job that pauses between its steps."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value

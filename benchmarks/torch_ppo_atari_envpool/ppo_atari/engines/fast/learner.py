@@ -1,15 +1,44 @@
-"""The update: minibatches of one fixed shape, with no host read."""
+"""The update, on flat buffers: minibatches of one fixed shape, with no read from the device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from dataclasses import fields
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from ppo_atari.algorithms.base import Losses, Targets
-from ppo_atari.algorithms.optimisers import flush_if_due
+from ppo_atari.algorithms.optimisers import Optimiser, StepScalars, clip_divisor, flush_if_due
 from ppo_atari.engines.base import EngineSpec
-from ppo_atari.engines.fast.network import Network
-from ppo_atari.engines.fast.optimiser import FlatOptimiser
+from ppo_atari.engines.fast.network import ModuleNetwork, Network
+from ppo_atari.engines.fast.streams import compiled_if_asked, prepared
+from ppo_atari.engines.fast.workers import Workers, even_slices
+
+
+class FlatOptimiser:
+    """The learning rate and step count are tensors, which a compiled or captured step rereads."""
+
+    def __init__(self, rule: Optimiser, weights: Tensor, max_norm: float) -> None:
+        self._rule, self._weights, self._max_norm = rule, weights, max_norm
+        self.state = {name: torch.zeros_like(weights) for name in rule.state_names}
+        self.steps = weights.new_zeros(())
+        self.learning_rate = weights.new_zeros(())
+        self.clip_divisor = weights.new_ones(())
+
+    @property
+    def changed_by_a_step(self) -> list[Tensor]:
+        return [self._weights, *self.state.values(), self.steps]
+
+    def begin_step(self, squared_norm: Tensor) -> None:
+        self.steps += 1
+        self.clip_divisor.copy_(clip_divisor(squared_norm.sqrt(), self._max_norm))
+
+    def apply(self, stretch: slice, gradient: Tensor) -> None:
+        """Clips the gradient in place."""
+        state = [tensor[stretch] for tensor in self.state.values()]
+        scalars = StepScalars(self.steps, self.learning_rate, self.clip_divisor)
+        self._rule.step(self._weights[stretch], gradient, state, scalars)
 
 
 class Learner(ABC):
@@ -46,3 +75,135 @@ class Learner(ABC):
     @abstractmethod
     def clipped_gradient(self) -> Tensor:
         """That of the last step, flat."""
+
+
+# The optimiser step on an accelerator, or compiled: autograd on the whole minibatch at once.
+
+
+_Pass = tuple[Tensor, Tensor, Tensor | None]
+"""The outputs; where the backward pass starts; and the gradient there, unless it is a scalar."""
+
+
+class AutogradLearner(Learner):
+    """The step is two graphs, so that the ranks can add up their gradients between them."""
+
+    def __init__(self, spec: EngineSpec, network: ModuleNetwork, frames: Tensor) -> None:
+        super().__init__(spec, network, frames)
+        config, self._network = spec.config, network
+        self._gradient = torch.zeros_like(network.weights)
+        self._gradient_views = network.layout.views(self._gradient)
+        self._step_outputs = torch.zeros_like(self._outputs[0])
+        # A compiler fuses the loss. Without one, the algorithm's own derivative has fewer launches.
+        forward = self._forward_to_objective if config.compile else self._forward_to_outputs
+        self._forward = compiled_if_asked(forward, config)
+
+        columns = len(fields(spec.algorithm.targets_type))
+        samples = torch.zeros(spec.algorithm.minibatch_rows, dtype=torch.int64, device=spec.device)
+        targets = torch.zeros((len(samples), columns), device=spec.device)
+        self._differentiate = prepared(self._fill_gradient, (samples, targets), (), config)
+        optimise = compiled_if_asked(self._apply_gradient, config)
+        self._optimise = prepared(optimise, (), self.optimiser.changed_by_a_step, config)
+
+    def step(self, samples: Tensor, targets: Tensor) -> Tensor:
+        self._ranks.check()
+        self._differentiate(samples, targets)
+        self._ranks.sum_gradient([self._gradient])
+        self._optimise()
+        return self._step_outputs
+
+    def clipped_gradient(self) -> Tensor:
+        return self._gradient
+
+    def _forward_to_objective(self, samples: Tensor, targets: Tensor) -> _Pass:
+        rows = self._algorithm.targets_type.unpacked(targets)
+        outputs = self._network.forward(self.frames.index_select(0, samples))
+        losses = self._algorithm.losses(outputs[:, :-1], outputs[:, -1], rows)
+        return outputs.detach(), self._algorithm.objective(losses, rows), None
+
+    def _forward_to_outputs(self, samples: Tensor, targets: Tensor) -> _Pass:
+        outputs = self._network.forward(self.frames.index_select(0, samples))
+        return outputs.detach(), outputs, self._algorithm.output_gradient(outputs.detach(), targets)
+
+    def _fill_gradient(self, samples: Tensor, targets: Tensor) -> None:
+        with torch.enable_grad():
+            outputs, end, its_gradient = self._forward(samples, targets)
+        gradients = self._network.gradient(end, its_gradient)
+        for name, gradient in zip(self._gradient_views, gradients, strict=True):
+            self._gradient_views[name].copy_(gradient)
+        self._step_outputs.copy_(outputs)
+
+    def _apply_gradient(self) -> None:
+        self.optimiser.begin_step(self._gradient.dot(self._gradient))
+        self.optimiser.apply(slice(None), self._gradient)
+
+
+# How the workers share a minibatch. Taking its rows in pieces bounds the memory of activations.
+
+
+FEWEST_ROWS_PER_WORKER = 4
+
+
+def cut_into_pieces(spec: EngineSpec, workers: int, most_rows: int) -> list[list[slice]]:
+    """For each worker that gets any. No piece splits the rows that the algorithm needs together."""
+    rows, run = spec.algorithm.minibatch_rows, spec.algorithm.inseparable_rows
+    sharers = max(1, min(workers, rows // max(run, FEWEST_ROWS_PER_WORKER)))
+    runs_in_a_piece = max(1, most_rows // run)
+    return [
+        [
+            slice(run * start, run * min(start + runs_in_a_piece, share.stop))
+            for start in range(share.start, share.stop, runs_in_a_piece)
+        ]
+        for share in even_slices(rows // run, sharers)
+    ]
+
+
+# The optimiser step for any network on a CPU: each worker runs autograd on its own pieces.
+
+
+PIECE_BYTES_PER_THREAD = 96 << 20  # Of activations. With fewer rows, moving dense weights tells.
+
+
+class PieceLearner(Learner):
+    def __init__(
+        self, spec: EngineSpec, network: ModuleNetwork, frames: Tensor, workers: Workers, count: int
+    ) -> None:
+        super().__init__(spec, network, frames)
+        self._network, self._workers = network, workers
+        most_rows = PIECE_BYTES_PER_THREAD * torch.get_num_threads() // spec.costs.activation_bytes
+        self._pieces = cut_into_pieces(spec, count, most_rows)
+        self._gradients = [torch.zeros_like(network.weights) for _ in self._pieces]
+        self._views = [list(network.layout.views(own).values()) for own in self._gradients]
+        self._stretches = even_slices(len(network.weights), count)
+        self._step_outputs = torch.zeros_like(self._outputs[0])
+
+    def step(self, samples: Tensor, targets: Tensor) -> Tensor:
+        self._workers.run(partial(self._backpropagate, samples, targets), len(self._pieces))
+        gradient, *others = self._gradients
+
+        def add_up(worker: int) -> None:
+            for other in others:
+                gradient[self._stretches[worker]] += other[self._stretches[worker]]
+
+        def optimise(worker: int) -> None:
+            self.optimiser.apply(self._stretches[worker], gradient[self._stretches[worker]])
+
+        self._workers.run(add_up, len(self._stretches))
+        self._ranks.sum_gradient([gradient])
+        self.optimiser.begin_step(gradient.dot(gradient))
+        self._workers.run(optimise, len(self._stretches))
+        return self._step_outputs
+
+    def clipped_gradient(self) -> Tensor:
+        return self._gradients[0]
+
+    def _backpropagate(self, samples: Tensor, targets: Tensor, worker: int) -> None:
+        self._gradients[worker].zero_()
+        for piece in self._pieces[worker]:
+            self._ranks.check()
+            with torch.enable_grad():
+                outputs = self._network.forward(self.frames.index_select(0, samples[piece]))
+            self._step_outputs[piece] = outputs
+            output_gradient = self._algorithm.output_gradient(outputs.detach(), targets[piece])
+            torch._foreach_add_(
+                self._views[worker], self._network.gradient(outputs, output_gradient)
+            )

@@ -69,3 +69,8 @@ def _serve(inbox: SimpleQueue[Any], outbox: SimpleQueue[Any], kernel_threads: in
         except Exception as error:
             outbox.put(error)
         os.sched_setaffinity(0, cpus)  # An OpenMP that binds does so at a thread's first kernel.
+
+
+def even_slices(items: int, parts: int) -> list[slice]:
+    """Consecutive, and of lengths that differ by at most one."""
+    return [slice(items * part // parts, items * (part + 1) // parts) for part in range(parts)]

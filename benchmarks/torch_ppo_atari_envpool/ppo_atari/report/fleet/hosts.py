@@ -1,16 +1,17 @@
 """The hosts that should have run, and whose each sample is."""
 
+import itertools
 import json
+import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ppo_atari.errors import Refused
 from ppo_atari.report.fleet.samples import Sample
-from ppo_atari.util import hostlist
-from ppo_atari.util.file_reading import MAX_DOCUMENT_BYTES, opened
+from ppo_atari.util.files import MAX_DOCUMENT_BYTES, opened
 from ppo_atari.util.text import natural_order
 
 _FILE_SUFFIXES = (".txt", ".csv", ".list", ".lst", ".hosts")
@@ -21,7 +22,7 @@ def read_hosts(given: str) -> list[str]:
     path = os.path.expanduser(given)  # noqa: PTH111  (It leaves an unknown ~name alone.)
     is_file = os.path.isfile(path) or "/" in given or given.endswith(_FILE_SUFFIXES)  # noqa: PTH113
     try:
-        hosts = hostlist.expand(_text_of(Path(path)) if is_file else given)
+        hosts = expand_hosts(_text_of(Path(path)) if is_file else given)
     except ValueError as error:
         raise Refused(f"--hosts {given}: {error}; write hosts as in node[01-64],login1") from None
     if not hosts:
@@ -81,3 +82,69 @@ def _text_of(path: Path) -> str:
     text = content.decode(json.detect_encoding(content), errors="replace")
     # Without comments, the settings of an MPI host file, and a spreadsheet's quotes.
     return re.sub(r"#[^\r\n]*|\b(?:max[_-])?slots=[0-9]+|\"", " ", text)
+
+
+# Slurm's notation for lists of hosts, such as node[01-64],login1.
+
+
+MAX_HOSTS = 100_000
+HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+
+_SEPARATOR = re.compile(r"[,\s]+(?![^\[]*\])")  # Outside brackets.
+_BRACKETS = re.compile(r"\[([^\[\]]*)\]")
+_SPAN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
+
+
+def expand_hosts(text: str) -> list[str]:
+    """Each host once, in the order given. Raises ValueError."""
+    hosts: list[str] = []
+    for item in filter(None, _SEPARATOR.split(text)):
+        pieces = _BRACKETS.split(item)
+        choices = [_numbers(x, item) if index % 2 else [x] for index, x in enumerate(pieces)]
+        if len(hosts) + math.prod(map(len, choices)) > MAX_HOSTS:
+            raise ValueError(f"it has more than {MAX_HOSTS:,} hosts")
+        names = ["".join(parts) for parts in itertools.product(*choices)]
+        if not HOST_NAME.fullmatch(names[0]):
+            raise ValueError(f"{item!r} is not a host's name")
+        hosts += names
+    return list(dict.fromkeys(hosts))
+
+
+def compress_hosts(hosts: Iterable[str]) -> str:
+    """The text that `expand` turns back into these hosts."""
+    numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
+    plain = []
+    for host in sorted(set(hosts), key=natural_order):
+        if found := _LAST_NUMBER.fullmatch(host):
+            numbers[found[1], found[3]].append(found[2])
+        else:
+            plain.append(host)
+    numbered = [
+        f"{prefix}{own[0]}{suffix}" if len(own) == 1 else f"{prefix}[{_spans(own)}]{suffix}"
+        for (prefix, suffix), own in numbers.items()
+    ]
+    return ",".join(numbered + plain)
+
+
+def _numbers(spans: str, item: str) -> list[str]:
+    """The first number of a span gives the width, so 08-10 is 08, 09, 10."""
+    numbers: list[str] = []
+    for span in spans.split(","):
+        found = _SPAN.fullmatch(span.strip())
+        if not found or (last := int(found[2] or found[1])) < (first := int(found[1])):
+            raise ValueError(f"{span!r} in {item!r} is not a number or a rising range")
+        if len(numbers) + last - first >= MAX_HOSTS:
+            raise ValueError(f"it has more than {MAX_HOSTS:,} hosts")
+        numbers += [str(number).zfill(len(found[1])) for number in range(first, last + 1)]
+    return numbers
+
+
+def _spans(numbers: list[str]) -> str:
+    spans: list[list[str]] = []
+    for number in numbers:
+        if spans and number == str(int(spans[-1][-1]) + 1).zfill(len(spans[-1][0])):
+            spans[-1].append(number)
+        else:
+            spans.append([number])
+    return ",".join(span[0] if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in spans)

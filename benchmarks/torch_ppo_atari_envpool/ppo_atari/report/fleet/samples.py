@@ -13,15 +13,12 @@ from typing import Any, NamedTuple
 
 from ppo_atari.errors import Refused
 from ppo_atari.report import uncertainty
-from ppo_atari.report.columns import perf
-from ppo_atari.report.energy import energy_of
+from ppo_atari.report.figures import energy_of, perf
 from ppo_atari.report.finding import RunPlace
-from ppo_atari.report.process import Process
-from ppo_atari.report.runs import Run, read_run
+from ppo_atari.report.runs import Process, Run, read_run
 from ppo_atari.report.settings import settings_of_process
 from ppo_atari.report.warnings import about_process
-from ppo_atari.results.files import RESULT_FILE
-from ppo_atari.results.gpu import Energy
+from ppo_atari.results.records import RESULT_FILE, Energy
 from ppo_atari.runtime.launch_protocol import unchanged_name
 from ppo_atari.util.text import natural_order
 

@@ -4,8 +4,8 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from ppo_atari.report.fleet.hosts import compress_hosts
 from ppo_atari.report.fleet.verdicts import Fleet, Kind, Node, Reason
-from ppo_atari.util import hostlist
 from ppo_atari.util.text import counted, figure, printable, table
 
 _DEVICE_COLUMNS = (
@@ -70,7 +70,7 @@ def failure_rows(fleet: Fleet) -> list[list[str]]:
             shown = min(
                 reasons, key=lambda one: rates.get((one.workload or "", one.device or ""), 0)
             )
-            devices = hostlist.compress(one.device for one in reasons if one.device).strip("[]")
+            devices = compress_hosts(one.device for one in reasons if one.device).strip("[]")
             worst = "at worst, " if len({one.text for one in reasons}) > 1 else ""
             rows.append(
                 [node.host, devices or "-", shown.kind, shown.workload or "-", worst + shown.text]

@@ -1,18 +1,24 @@
 """What is usual in a fleet, by medians and majorities, which a few bad nodes do not move."""
 
+import difflib
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+from ppo_atari.config.flags import Role, TrainingFlags, as_stored, flags_marked
 from ppo_atari.config.options import Count, Fraction, Positive
-from ppo_atari.config.training_flags import TrainingFlags
-from ppo_atari.report.fleet.noise import error_of_one_run
+from ppo_atari.errors import Refused
 from ppo_atari.report.fleet.samples import Sample, Workload, by_device, mean_rate, rated
-from ppo_atari.util.schema import Key
+from ppo_atari.report.uncertainty import LEVEL
+from ppo_atari.util.files import check_version, json_bytes, parsed, read_json
+from ppo_atari.util.schema import Key, fields_of, to_json
 
 T = TypeVar("T", bound=Hashable)
+
 Hosts = Mapping[str, Sequence[Sample]]
 
 
@@ -127,3 +133,75 @@ def _by_key(tables: Iterable[Mapping[str, T]]) -> dict[str, list[T]]:
         for key, value in table.items():
             found[key].append(value)
     return found
+
+
+# How far under the yardstick a healthy GPU's rate can fall by chance.
+
+
+# Without a bound, a GPU whose rate collapses halfway through would be excused by that very spread.
+MOST_FOR_OWN_NOISE = 0.05
+
+
+def error_of_one_run(samples: Sequence[Sample]) -> float:
+    """A GPU's relative standard error: within its runs, or between them if that is larger."""
+    rates = [sample.rate for sample in samples if sample.rate]
+    between = statistics.stdev(rates) / statistics.fmean(rates) if len(rates) > 1 else 0.0
+    return max(between, statistics.fmean(sample.error for sample in samples))
+
+
+def allowance(samples: Sequence[Sample], usual_error: float, gpus: int) -> float:
+    """A share of the rate. It keeps the chance of a false alarm among all the GPUs to 1 - LEVEL."""
+    errors = statistics.NormalDist().inv_cdf(1 - (1 - LEVEL) / gpus) / math.sqrt(len(samples))
+    return max(errors * usual_error, min(errors * error_of_one_run(samples), MOST_FOR_OWN_NOISE))
+
+
+# Yardsticks in a file. People edit it, so a key that would be ignored is refused.
+
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    schema: int
+    workloads: list[Yardstick]
+
+
+def baseline_bytes(yardsticks: Sequence[Yardstick]) -> bytes:
+    return json_bytes(to_json(_Baseline(SCHEMA, list(yardsticks))))
+
+
+def read_baseline(path: Path) -> list[Yardstick]:
+    content = parsed(read_json(path, refuse_repeated_keys=True), dict, path)
+    check_version(content.get("schema"), SCHEMA, path)
+    yardsticks = parsed(content, _Baseline, path).workloads
+    _refuse_other_keys(content, (one.key for one in fields_of(_Baseline)), path)
+    for stored in content["workloads"]:
+        _refuse_other_keys(stored, (one.key for one in fields_of(Yardstick)), path)
+    yardsticks = [replace(one, flags=_completed(one.flags, path)) for one in yardsticks]
+    distinct = min(len({x.workload for x in yardsticks}), len({x.name for x in yardsticks}))
+    if not 0 < len(yardsticks) == distinct:
+        raise Refused(f"{path}: give one or more workloads, each with its own name and flags")
+    return yardsticks
+
+
+def _completed(flags: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A flag that is left out, such as one that is newer than the file, has its default."""
+    if list(flags) == ["benchmark"]:
+        return parsed(flags, dict[str, str], path)
+    names = flags_marked(Role.WORKLOAD)
+    _refuse_other_keys(flags, [*names, "world_size"], path)
+    network = parsed(flags.get("network", TrainingFlags.network), str, path, "'network'")
+    # A custom network's name also gives its size.
+    checked = as_stored(parsed(flags | {"network": network.partition(" ")[0]}, TrainingFlags, path))
+    ranks: Any = parsed(flags.get("world_size", 1), Count, path, "'world_size'")
+    return {x: getattr(checked, x) for x in names} | {"network": network, "world_size": ranks}
+
+
+def _refuse_other_keys(content: dict[str, Any], keys: Iterable[str], path: Path) -> None:
+    """A key that starts with an underscore is a note."""
+    known = list(keys)
+    for key in content:
+        if key not in known and not key.startswith("_"):
+            choices = ", ".join(difflib.get_close_matches(key.lower(), known, n=1) or known)
+            raise Refused(f"{path} has the key {key!r}, which would be ignored: try {choices}")

@@ -1,15 +1,109 @@
 """Runs, to the scores of each game and seed. Runs with other settings are never pooled."""
 
+import logging
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ppo_atari.report.scores.interquartile import bootstrap_interval, interquartile_mean
-from ppo_atari.report.scores.training_runs import TrainingRun
-from ppo_atari.results.baselines import human_normalised
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ppo_atari.config.flags import Role, TrainingFlags, flags_marked
+from ppo_atari.report.figures import LAST_GAMES, final_score
+from ppo_atari.report.finding import RunPlace
+from ppo_atari.report.runs import read_run
+from ppo_atari.report.settings import Settings, settings_of_process
+from ppo_atari.report.uncertainty import LEVEL
+from ppo_atari.results.human_scores import human_normalised
+from ppo_atari.results.output_folder import OutputFolder
+
+log = logging.getLogger(__name__)
+
+# What scores need of each training process.
+
+
+# The game and the seed vary within a group, and the rest follow from other flags.
+_NOT_SETTINGS = ("env_id", "seed", "envs_per_cpu", "minibatch_size", "num_iterations")
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    folder: Path
+    env_id: str
+    seed: int
+    settings: dict[str, Any]
+    """Runs are pooled only where these are equal."""
+    steps: int
+    score: float
+    game_steps: NDArray[np.float64]
+    game_scores: NDArray[np.float64]
+
+    @property
+    def games(self) -> int:
+        """Those that its score is the mean of."""
+        return min(len(self.game_scores), LAST_GAMES)
+
+
+def read_training_runs(place: RunPlace) -> Iterator[TrainingRun]:
+    run = read_run(place.folder, place.benchmark)
+    for process in run.reporting:
+        settings, output = settings_of_process(process, run.name), process.output
+        if not (output and output.games and settings.flags):
+            log.warning(
+                "%s logged no whole game, and is left out", output.path if output else run.folder
+            )
+            continue
+        yield TrainingRun(
+            folder=output.path,
+            env_id=settings.flags.env_id,
+            seed=settings.flags.seed,
+            settings=_settings(settings.flags, settings, output),
+            steps=output.result.steps,
+            score=final_score(output),
+            game_steps=np.array([game.step for game in output.games]),
+            game_scores=np.array([game.score for game in output.games]),
+        )
+
+
+def _settings(flags: TrainingFlags, settings: Settings, output: OutputFolder) -> dict[str, Any]:
+    result = output.result
+    found = {name: getattr(flags, name) for name in flags_marked(Role.LEARNING)} | settings.workload
+    # Seeds reach a target at different steps, and that is the result and no setting.
+    is_whole = result.steps == flags.total_timesteps or (result.target and result.target.reached)
+    found["stopped_at"] = None if is_whole else result.steps
+    found["failed"] = result.status == "failed" or None
+    # A lengthened run had another schedule of learning rates.
+    lengths = result.earlier_lengths if flags.anneal_lr else []
+    found["lengthened_from"] = " and ".join(f"{steps:,}" for steps in lengths) or None
+    return {name: value for name, value in found.items() if name not in _NOT_SETTINGS}
+
+
+# The interquartile mean and its stratified bootstrap interval (Agarwal et al. 2021).
+
+
+RESAMPLES = 10_000
+
+
+def interquartile_mean(scores: ArrayLike) -> NDArray[np.float64]:
+    """Over the last axis, without the lowest and the highest quarter, rounded down."""
+    ordered = np.sort(np.asarray(scores, dtype=np.float64), axis=-1)
+    count = ordered.shape[-1]
+    return np.asarray(ordered[..., count // 4 : count - count // 4].mean(-1))
+
+
+def bootstrap_interval(by_game: Sequence[Sequence[float]]) -> tuple[float, float] | None:
+    """The seeds are drawn again within each game. None if a game has only one."""
+    if min(map(len, by_game)) < 2:
+        return None
+    generator = np.random.default_rng(0)
+    drawn = [generator.choice(scores, (RESAMPLES, len(scores))) for scores in by_game]
+    means = interquartile_mean(np.concatenate(drawn, axis=1))
+    low, high = np.quantile(means, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
+    return float(low), float(high)
+
 
 K = TypeVar("K", bound=Hashable)
 

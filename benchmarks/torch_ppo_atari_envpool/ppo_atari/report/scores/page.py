@@ -8,12 +8,11 @@ from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
 from ppo_atari.report import markup
-from ppo_atari.report.game_score import LAST_GAMES
+from ppo_atari.report.figures import LAST_GAMES
 from ppo_atari.report.markup import element
 from ppo_atari.report.plots import chart, running_mean
 from ppo_atari.report.scores import tables
-from ppo_atari.report.scores.grouping import Scores, grouped
-from ppo_atari.report.scores.training_runs import TrainingRun
+from ppo_atari.report.scores.grouping import Scores, TrainingRun, grouped
 
 _POINTS = 200
 _CURVES = "A curve is the mean over the seeds, and its band runs from the lowest to the highest."

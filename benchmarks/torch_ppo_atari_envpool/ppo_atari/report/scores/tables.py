@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from ppo_atari.config.flags import default_values
 from ppo_atari.config.options import as_typed
-from ppo_atari.config.training_flags import default_values
-from ppo_atari.report.game_score import LAST_GAMES
+from ppo_atari.report.figures import LAST_GAMES
 from ppo_atari.report.scores.grouping import Group, Scores
 from ppo_atari.report.uncertainty import LEVEL
 from ppo_atari.util.text import figure, printable, table

@@ -1,0 +1,225 @@
+"""The processes that milabench would start for a workload: their commands, logs and progress."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from voir.proc import LogEntry, Multiplexer
+
+from ppo_atari.bench.workloads import NamedWorkload, workload_changes
+from ppo_atari.config import Config
+from ppo_atari.errors import Refused
+from ppo_atari.host.gpus import list_gpus
+from ppo_atari.runtime.launch_protocol import (
+    LauncherInfo,
+    changed_name,
+    overridden,
+    slurm_gpus,
+    torchrun,
+)
+from ppo_atari.runtime.stopping import StopRequest
+from ppo_atari.util.files import PACK, Log, write_json
+from ppo_atari.util.text import ProgressBar
+
+GRACE_SECONDS = 120  # Env creation and compilation cannot be interrupted.
+_IDLE_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Command:
+    tag: list[str]
+    """It names the .data file."""
+    entry: dict[str, Any]
+    """The rest of milabench's `config` event."""
+    argv: list[str]
+    environment: dict[str, str]
+    data_on_stdout: bool = False
+    """torchrun passes on no other descriptor."""
+
+
+class _Process:
+    """One multiplexer each: one for several fails once the first has closed its pipes."""
+
+    def __init__(self, command: Command, folder: Path) -> None:
+        self._log = Log(folder / (".".join(command.tag) + ".data"))
+        self._write(LogEntry("config", command.entry | {"tag": command.tag}))
+        multiplexer = Multiplexer(timeout=0)
+        self.popen = multiplexer.start(
+            command.argv,
+            info={},
+            env=os.environ | command.environment | {"VOIRFILE": "voirfile.py"},
+            use_stdout=command.data_on_stdout,
+            cwd=PACK,
+            start_new_session=True,
+        )
+        self._entries = iter(multiplexer)
+        self.ended, self._is_torchrun = False, command.data_on_stdout
+
+    def news(self) -> list[LogEntry]:
+        found = []
+        while entry := next(self._entries, None):
+            self._write(entry)
+            self.ended = self.ended or entry.event == "end"
+            found.append(entry)
+        return found
+
+    def signal(self, number: int) -> None:
+        if self._is_torchrun and number not in (signal.SIGINT, signal.SIGKILL):
+            number = (
+                signal.SIGTERM
+            )  # Most others would kill it, and it would tell the ranks nothing.
+        if self.popen.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.popen.pid, number)
+
+    def close(self) -> None:
+        self.signal(signal.SIGTERM)
+        with contextlib.suppress(Exception):
+            self.popen.wait(GRACE_SECONDS)
+        self.signal(signal.SIGKILL)
+        self._log.close()
+
+    def _write(self, entry: LogEntry) -> None:
+        self._log.append(json.dumps(entry.dict(), default=repr).encode() + b"\n")
+
+
+def run_all(
+    commands: Sequence[Command],
+    folder: Path,
+    stop: StopRequest,
+    on_entry: Callable[[int, LogEntry], None],
+) -> list[int]:
+    """Returns their exit statuses. After a signal or a failure, none outlives the grace time."""
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(contextlib.closing(_Process(c, folder))) for c in commands]
+        deadline, forwarded = float("inf"), False
+        while not all(process.ended for process in processes):
+            time.sleep(_IDLE_SECONDS)
+            number, forwarded = 0 if forwarded else stop.signal_number, bool(stop.signal_number)
+            for index, process in enumerate(processes):
+                for entry in process.news():
+                    on_entry(index, entry)
+                if number or time.monotonic() > deadline:
+                    process.signal(number or signal.SIGKILL)
+                if number or process.popen.returncode:
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        return [process.popen.returncode for process in processes]
+
+
+# A workload and this machine's GPUs, to the commands that milabench would start for them.
+
+
+LAUNCHER = "ppo-atari bench"
+
+
+class Gpus(NamedTuple):
+    devices: list[str | int]
+    """One for each process. Without GPUs they are only numbers."""
+    selection_variable: str | None = None
+    """Such as CUDA_VISIBLE_DEVICES."""
+    listed: int | None = None
+    """How many were found, unless --processes chose among them."""
+
+
+def find_gpus(processes: int | None, config: Config) -> Gpus:
+    _, found = list_gpus()
+    listed = None if processes else len(found)
+    if not found or (config.asked_device == "cpu" and (processes or 0) > len(found)):
+        return Gpus(list(range(processes or 1)), listed=listed)
+    if (processes or 0) > len(found):
+        raise Refused(f"--processes {processes}: give at most the {len(found)} visible GPUs")
+    return Gpus(
+        [gpu["device"] for gpu in found[:processes]], found[0].get("selection_variable"), listed
+    )
+
+
+def commands_for(
+    workload: NamedWorkload, typed: list[str], gpus: Gpus, folder: Path, repeat: int | None = None
+) -> list[Command]:
+    """A repeat is tagged as milabench tags it."""
+    tag = [workload.name] if repeat is None else [workload.name, f"R{repeat}"]
+    voir_config = folder / "voir.json"
+    write_json(voir_config, {"options": dataclasses.asdict(workload.voir)})
+    argv = [sys.executable, "-m", "voir", "--config", str(voir_config), "main.py"]
+    argv += overridden(workload.argv, typed)
+    changes = workload_changes(LauncherInfo(typed_flags=typed, workload_flags=workload.argv))
+    entry = {
+        "name": changed_name(workload.name, changes),
+        "group": workload.group,
+        "weight": 0.0 if changes else workload.weight,
+        "enabled": True,
+        "run_name": folder.name,
+        "launcher": LAUNCHER,
+        "hostname": platform.node(),
+        "plan": {"method": "per_gpu" if workload.per_gpu else "njobs"},
+    }
+    told = LauncherInfo(
+        gpu_assigned=bool(gpus.selection_variable),
+        listed_gpus=gpus.listed,
+        slurm_gpus=slurm_gpus(os.environ) if gpus.listed else 0,
+        output_dir=str(folder / ".".join(tag)),
+        caller_dir=str(Path.cwd()),
+        typed_flags=typed,
+        workload_flags=workload.argv,
+        launcher_pid=os.getpid(),
+        shows_progress=True,
+    )
+
+    def environment(told: LauncherInfo, visible: list[str | int]) -> dict[str, str]:
+        variable = gpus.selection_variable
+        selection = {variable: ",".join(map(str, visible))} if variable else {}
+        return workload.variables | selection | told.as_variables()
+
+    if not workload.per_gpu:
+        argv = [*torchrun(sys.executable, len(gpus.devices)), *argv]
+        entry["devices"] = gpus.devices
+        variables = environment(told, gpus.devices)
+        return [Command([*tag, "0"], entry, argv, variables, data_on_stdout=True)]
+    meeting = folder / f".meeting.{os.getpid()}.{repeat or 0}"
+    told = replace(told, devices=list(map(str, gpus.devices)), meeting=str(meeting))
+    return [
+        Command(
+            [*tag, f"D{device}"],
+            entry | {"device": device, "devices": [device]},
+            argv,
+            environment(replace(told, device=str(device)), [device]),
+        )
+        for device in gpus.devices
+    ]
+
+
+# What `bench` shows while its processes run.
+
+
+class Display:
+    """One bar for all the processes, under whatever else they print."""
+
+    def __init__(self, commands: Sequence[Command]) -> None:
+        several = len(commands) > 1
+        self._prefixes = [f"[{c.tag[-1]}] " if several else "" for c in commands]
+        self._done = [0] * len(commands)
+        self._rates: dict[int, float] = {}
+        self._bar = ProgressBar("iteration", total=1)
+        self.close = self._bar.close
+
+    def show(self, process: int, entry: Any) -> None:
+        if entry.event == "line" and entry.data.strip():
+            line = self._prefixes[process] + entry.data.rstrip()
+            self._bar.say(line, is_error=entry.pipe == "stderr")
+        elif entry.event == "data" and "rate" in entry.data:
+            self._rates[process] = entry.data["rate"]
+        elif entry.event == "data" and "progress" in entry.data:
+            self._done[process], self._bar.total = entry.data["progress"]
+            rates = self._rates.values()
+            note = f"{statistics.fmean(rates):,.0f} steps/s" if rates else "warm-up"
+            self._bar.show(min(self._done), note)

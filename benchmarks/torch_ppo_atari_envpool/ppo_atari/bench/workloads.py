@@ -1,0 +1,272 @@
+"""The workloads of `ppo-atari bench`: from an entry or a stored run, and what a user changed."""
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from ppo_atari.bench.entries import resolve_expressions, select_entry
+from ppo_atari.config import Config, command_line
+from ppo_atari.config.command_line import TRUTH
+from ppo_atari.config.config import CUSTOM_ENVS, VoirOptions
+from ppo_atari.config.flags import (
+    SAME_ON_ALL_RANKS,
+    Needs,
+    Role,
+    TrainingFlags,
+    default_values,
+    flags_marked,
+    override,
+)
+from ppo_atari.config.options import Count
+from ppo_atari.envs.atari import resolve_game
+from ppo_atari.errors import Refused
+from ppo_atari.report.runs import OUR_NAMES, OUTPUT_FOLDER, Run
+from ppo_atari.report.settings import settings_of
+from ppo_atari.runtime.launch_protocol import LauncherInfo, by_flag
+from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.util.files import PACK, parsed
+from ppo_atari.util.schema import kind_of
+from ppo_atari.util.text import is_file_name
+
+# These say how milabench installs, selects, limits or describes a benchmark, and not what it runs.
+_MILABENCHS_OWN_KEYS = (
+    *("inherits", "enabled", "tags", "tag", "name", "url", "description", "definition"),
+    *("install_group", "install_variant", "pip", "venv", "dirs", "docker", "docker_image"),
+    *("max_duration", "validation", "requires_capabilities", "capabilities", "system"),
+    *("run_name", "runs", "config_base", "config_file", "devices"),
+)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    method: str = "per_gpu"
+    n: Any = 1
+
+
+@dataclass(frozen=True)
+class _Voir:
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Numbers may be quoted, so they are read later."""
+
+    group: str | None = None
+    weight: Any = 1
+    plan: _Plan = _Plan()
+    num_machines: Any = 1
+    argv: Any = None
+    voir: _Voir = _Voir()
+    env: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NamedWorkload:
+    name: str
+    group: str
+    weight: float
+    per_gpu: bool
+    """One process for each GPU. Otherwise one policy over all of them."""
+    machines: int
+    argv: list[str]
+    voir: VoirOptions
+    variables: dict[str, str]
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return command_line.read(Config, self.argv) | self.voir.flags()
+
+
+def find_workload(asked: Path | None, select: str | None) -> NamedWorkload:
+    """`asked` is a file, the name of one in the pack's configs/, or None for dev.yaml."""
+    if asked is None or asked.suffix or asked.exists():
+        return read_workload(asked or PACK / "dev.yaml", select)
+    packed = {path.stem: path for path in sorted(PACK.glob("configs/*.yaml"))}
+    if str(asked) not in packed:
+        raise Refused(f"--config {asked}: give a YAML file, or one of {', '.join(packed)}")
+    return read_workload(packed[str(asked)], select)
+
+
+def read_workload(path: Path, select: str | None = None) -> NamedWorkload:
+    name, content = select_entry(path, select)
+    entry = parsed(content, _Entry, path)
+    try:
+        _refuse_other_keys(content, _Entry, "the entry", _MILABENCHS_OWN_KEYS)
+        _refuse_other_keys(content.get("plan") or {}, _Plan, "plan")
+        _refuse_other_keys(content.get("voir") or {}, _Voir, "voir")
+        return _workload(name, entry)
+    except Refused as refusal:
+        raise Refused(f"{path}: {refusal}") from None
+
+
+def _workload(name: str, entry: _Entry) -> NamedWorkload:
+    method = entry.plan.method.replace("-", "_")
+    if method not in ("per_gpu", "njobs"):
+        raise Refused(f"the plan {method!r} is unknown: give per_gpu or njobs")
+    if _number("n", entry.plan.n, int) != 1:
+        raise Refused(f"the plan has n: {entry.plan.n}: give 1, and --processes for more processes")
+    if not is_file_name(name):
+        raise Refused(f"the entry's name {name!r} cannot be a file's name: rename it")
+    argv = [resolve_expressions(word, name) for word in _words(entry.argv or {})]
+    command_line.read(Config, argv)
+    return NamedWorkload(
+        name=name,
+        group=entry.group or name,
+        weight=_number("weight", entry.weight, float),
+        per_gpu=method == "per_gpu",
+        machines=_number("num_machines", entry.num_machines, Count),
+        argv=argv,
+        voir=_voir_options(entry.voir.options),
+        variables={str(variable): _text(variable, value) for variable, value in entry.env.items()},
+    )
+
+
+def _refuse_other_keys(
+    content: dict[str, Any], record: type, place: str, also: Sequence[str] = ()
+) -> None:
+    """A key that starts with an underscore is a note, or a place for a YAML anchor."""
+    known = [one.name for one in fields(record)]
+    for key in map(str, content):
+        if key in (*known, *also) or key.startswith("_"):
+            continue
+        close = difflib.get_close_matches(key.lower(), known) + difflib.get_close_matches(key, also)
+        advice = f"try {close[0]}" if close else f"drop it, or give one of {', '.join(known)}"
+        if key.startswith("-"):
+            advice = "indent it under argv"
+        elif hasattr(VoirOptions, key):
+            advice = "put it under options, inside voir"
+        raise Refused(f"{place} has the key {key!r}, which would be ignored: {advice}")
+
+
+def _words(argv: Any) -> list[str]:
+    """By milabench's rules: true gives a bare flag, null drops it, and false is an error."""
+    if isinstance(argv, list):
+        return [_text("argv", word) for word in argv]
+    if not isinstance(argv, dict):
+        raise Refused(f"argv is {argv!r}: give a mapping of flags to values")
+    words = []
+    for name, value in argv.items():
+        if value is False:
+            raise Refused(f"argv has {name}: false: write null to drop a flag, or its --no- form")
+        if name == "--":
+            words += _words(value or [])
+        elif value is None:
+            command_line.refuse_if_unknown(Config, str(name))
+        else:
+            words += [str(name)] if value is True else [str(name), _text(name, value)]
+    return words
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, dict):
+        raise Refused(f"{name} holds the mapping {value}: check the indent, or quote a placeholder")
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _voir_options(given: dict[str, Any]) -> VoirOptions:
+    defaults = dataclasses.asdict(VoirOptions())
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in defaults:
+            raise Refused(f"the voir option {name!r} is unknown: give {', '.join(defaults)}")
+        if value is not None:
+            values[name] = _like(defaults[name], name, value)
+    options = VoirOptions(**values)
+    options.flags()
+    return options
+
+
+def _like(default: Any, name: str, value: Any) -> Any:
+    if isinstance(default, bool):
+        if str(value).lower() not in TRUTH:
+            raise Refused(f"{name} is {value!r}: give true or false")
+        return TRUTH[str(value).lower()]
+    return str(value) if isinstance(default, str) else _number(name, value, type(default))
+
+
+def _number(name: str, value: Any, annotation: Any) -> Any:
+    try:
+        return kind_of(annotation).checked(float(str(value)))
+    except ValueError:
+        raise Refused(f"{name} is {value!r}: give {kind_of(annotation).wanted}") from None
+
+
+# The workload of a stored run, for `bench --like`.
+
+
+# What is left out belongs to the place where it ran: the device, the CPUs and the outputs.
+_KEPT = (
+    *flags_marked(*SAME_ON_ALL_RANKS, Needs.FAST_ENGINE),
+    *("torch_deterministic", "self_check", "max_seconds", "checkpoint_every"),
+)
+_TORCHATARI_ITERATIONS = 33  # voir ended those runs, long before their step count.
+
+
+def workload_like(run: Run) -> NamedWorkload:
+    settings = settings_of(run)
+    if settings.flags is None:
+        raise Refused(f"--like {run.folder}: that run did not record its flags")
+    if settings.flags.network == "custom" or settings.flags.env_id.startswith(CUSTOM_ENVS):
+        raise Refused(f"--like {run.folder}: its own network or envs need the Python API")
+    flags = _own_flags(settings.flags)
+    if not run.outputs:
+        flags["num_iterations"] = _TORCHATARI_ITERATIONS
+    # A workload's name promises its flags, and the default's promises envs that follow the CPUs.
+    is_named = run.outputs and run.launcher != OUTPUT_FOLDER and run.name != OUR_NAMES[0]
+    is_unchanged = is_named and not run.outputs[0].result.workload_changes
+    name = run.name if is_unchanged else f"{OUR_NAMES[0]}-like"
+    return NamedWorkload(
+        name=name,
+        group=name,
+        weight=1.0,
+        per_gpu=settings.world_size == 1,
+        machines=1,
+        argv=command_line.to_words(flags),
+        voir=VoirOptions(),
+        variables={},
+    )
+
+
+def _own_flags(stored: TrainingFlags) -> dict[str, Any]:
+    defaults = default_values(stored.algorithm) | {"algorithm": Config.algorithm}
+    # The count of minibatches is kept, and their size follows from it.
+    names = (one.name for one in fields(stored) if one.name in {*_KEPT} - {"minibatch_size"})
+    return {
+        name: getattr(stored, name) for name in names if getattr(stored, name) != defaults[name]
+    }
+
+
+# What the user's flags changed in a named workload.
+
+
+def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
+    """By flag: the workload's own value, and the one that runs."""
+    if launcher.workload_flags is None or not launcher.typed_flags:
+        return {}
+    named: dict[str, Any] = {}
+    for name, words in by_flag(launcher.workload_flags).items():
+        try:
+            named |= command_line.read(Config, [resolve_expressions(word, "") for word in words])
+        except Refused:  # Only milabench can work it out.
+            named[name.removeprefix("--").replace("-", "_")] = words[-1]
+    changed = override(named, command_line.read(Config, launcher.typed_flags))
+    own, running = (
+        default_values(flags.get("algorithm", Config.algorithm)) | flags
+        for flags in (named, changed)
+    )
+    if own["env_id"] != running["env_id"]:  # A game has several spellings.
+        for flags in (own, running):
+            flags["env_id"] = resolve_game(flags["env_id"], quiet=True)
+    # These two set the counts of envs and minibatches, and `compiled` is named for its switch.
+    telling = [*flags_marked(Role.WORKLOAD), "envs_per_cpu", "minibatch_size"]
+    telling += [name for name in flags_marked(Needs.FAST_ENGINE) if name in named]
+    return {name: [own[name], running[name]] for name in telling if own[name] != running[name]}
+
+
+if __name__ == "__main__":  # How benchfile.py asks, since milabench's Python cannot import us.
+    print(json.dumps(workload_changes(read_launcher())))

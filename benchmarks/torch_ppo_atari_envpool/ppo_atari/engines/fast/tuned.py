@@ -1,0 +1,321 @@
+"""The Nature CNN's forward and backward passes, written out for a CPU.
+
+Without autograd a pass is a dozen calls, needs no gradient for the input, and can give the hidden
+layer to oneDNN, whose products torch has no derivative for.
+
+A convolution of stride s sees each s neighbouring pixels of a row as one pixel with s times the
+channels. In channels-last memory that is only a view, and the sums are the same, but the
+backward kernels are faster.
+"""
+
+import platform
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ppo_atari.engines.base import EngineSpec
+from ppo_atari.engines.fast.learner import Learner, cut_into_pieces
+from ppo_atari.engines.fast.network import Network, TunedLayout
+from ppo_atari.engines.fast.workers import Workers, even_slices
+from ppo_atari.networks.base import Weights
+from ppo_atari.networks.models import CONVOLUTIONS, HIDDEN
+
+_NO_PADDING, _NO_DILATION = [0, 0], [1, 1]
+_PIXEL_SCALE = 1 / 255  # Applied to the first layer's weights, which are far fewer than the pixels.
+_FOR_INPUT, _FOR_WEIGHT, _FOR_BOTH = [True, False, False], [False, True, False], [True, True, False]
+_ROWS_OF_PATCHES = 4  # For each thread: about what its cache holds.
+_FEW_ROWS = 32
+_onednn = torch.ops.mkldnn
+
+
+class Convolution(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    stride: list[int]
+
+    @property
+    def channels(self) -> int:
+        return self.weight.shape[1]
+
+
+class Gradients(NamedTuple):
+    """The hidden weights are 95% of all, so their gradient is left as the two factors of it."""
+
+    small: Tensor
+    """Every other gradient, flat, in the layout's order."""
+    hidden_gradient: Tensor
+    features: Tensor
+
+
+class TunedNetwork(Network):
+    layout: TunedLayout
+
+    def __init__(self, spec: EngineSpec, weights: Weights) -> None:
+        layout = TunedLayout(weights, spec.envs.spaces)
+        super().__init__(layout, weights, spec.device)
+        self.dtype = torch.bfloat16 if spec.config.precision == "bf16" else torch.float32
+        # What the trunk computes with: the weights themselves, or their bfloat16 copy.
+        self._working_weights = self.weights.to(self.dtype)
+        *trunk, self._hidden, _ = layout.layers(self._working_weights)
+        self._head = layout.layers(self.weights)[-1]
+        self._convolutions = []
+        for (weight, bias), (_, _, stride), (channels, _, width) in zip(
+            trunk, CONVOLUTIONS, layout.input_shapes, strict=True
+        ):
+            fold = 1 if width % stride else stride
+            folded = _regroup(weight, channels * fold)
+            self._convolutions.append(Convolution(folded, bias, [stride, stride // fold]))
+        self.uses_onednn = _has_onednn(self.dtype)
+        # With AVX2, torch's own products beat oneDNN's, and its weight gradients on small maps.
+        self.prefers_blas = (
+            self.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        )
+        self._frozen: list[Convolution] | None = None
+        self._frozen_hidden: Tensor | None = None
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        self.refresh(slice(None))
+
+    def refresh(self, stretch: slice) -> None:
+        """Call it when these weights have changed."""
+        if self.dtype != self.weights.dtype:
+            self._working_weights[stretch] = self.weights[stretch]
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Logits with the value as a last column, and each layer's input, for uint8 NHWC frames."""
+        inputs, features = [], frames.permute(0, 3, 1, 2).to(self.dtype)
+        for layer in self._scaled_convolutions():
+            inputs.append(_regroup(features, layer.channels))
+            features = self._convolve(inputs[-1], layer)
+        hidden = self._hidden_layer(_flatten(features))
+        return functional.linear(hidden, *self._head), [*inputs, features, hidden]
+
+    def freeze(self, rows: int) -> None:
+        """Packs the weights for oneDNN, which then need not reorder them at each call."""
+        if not self.uses_onednn:
+            return
+        convolutions = []
+        for layer, (channels, height, width) in zip(
+            self._scaled_convolutions(), self.layout.input_shapes, strict=True
+        ):
+            stride, size = [layer.stride[0]] * 2, [rows, channels, height, width]
+            packed = _onednn._reorder_convolution_weight(
+                _regroup(layer.weight, channels), _NO_PADDING, stride, _NO_DILATION, 1, size
+            )
+            convolutions.append(Convolution(packed, layer.bias, stride))
+        self._frozen = convolutions
+        if not self.prefers_blas and rows > 1:
+            self._frozen_hidden = _onednn._reorder_linear_weight(self._hidden.weight, rows)
+
+    def infer(self, frames: Tensor) -> Tensor:
+        if self._frozen is None:
+            return self.forward(frames)[0]
+        features = frames.permute(0, 3, 1, 2).to(self.dtype)
+        for layer in self._frozen:
+            features = self._convolve(features, layer)
+        if self._frozen_hidden is None:
+            hidden = self._hidden_layer(_flatten(features))
+        else:
+            hidden = _onednn._linear_pointwise.default(
+                _flatten(features), self._frozen_hidden, self._hidden.bias, "relu", [], ""
+            ).float()
+        return functional.linear(hidden, *self._head)
+
+    def backward(self, gradient: Tensor, inputs: Sequence[Tensor]) -> Gradients:
+        """From the gradient of forward's outputs."""
+        *_, features, hidden = inputs
+        hidden_gradient = _through_relu(gradient @ self._head.weight, hidden).to(self.dtype)
+        small = [hidden_gradient.sum(0), gradient.T @ hidden, gradient.sum(0)]
+
+        gradient = self._linear(hidden_gradient, self._hidden.weight.T)
+        gradient = gradient.view(features.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
+        for depth in reversed(range(len(self._convolutions))):
+            layer, maps = self._convolutions[depth], inputs[depth]
+            gradient = _regroup(_through_relu(gradient, inputs[depth + 1]), len(layer.bias))
+            by_pixel = gradient.permute(0, 2, 3, 1).flatten(0, 2)
+            if depth == 0:
+                weight_gradient = _backward(gradient, maps, layer, _FOR_WEIGHT)[1] * _PIXEL_SCALE
+            elif self.prefers_blas:
+                weight_gradient = _weight_gradient_from_patches(gradient, maps, layer)
+                gradient = _backward(gradient, maps, layer, _FOR_INPUT)[0]
+            else:
+                gradient, weight_gradient, _ = _backward(gradient, maps, layer, _FOR_BOTH)
+            # oneDNN's own sum for the bias is slower.
+            small[:0] = [weight_gradient.permute(0, 2, 3, 1), by_pixel.sum(0)]
+        flat = torch.cat([part.flatten() for part in small])
+        return Gradients(flat, hidden_gradient, _flatten(features))
+
+    def hidden_weight_gradient(self, hidden_gradient: Tensor, features: Tensor) -> Tensor:
+        product = functional.linear if self.prefers_blas else self._linear
+        return product(hidden_gradient.T, features.T).float()
+
+    def _hidden_layer(self, features: Tensor) -> Tensor:
+        weight, bias = self._hidden
+        if len(features) == 1 or (self.prefers_blas and len(features) > _FEW_ROWS):
+            return functional.linear(features, weight, bias).relu_().float()
+        # The factors change places, because oneDNN reorders its second one at each call.
+        return self._linear(weight, features).T.contiguous().add_(bias).relu_().float()
+
+    def _scaled_convolutions(self) -> list[Convolution]:
+        first, *others = self._convolutions
+        return [first._replace(weight=first.weight * _PIXEL_SCALE), *others]
+
+    def _convolve(self, maps: Tensor, layer: Convolution) -> Tensor:
+        if not self.uses_onednn:
+            return torch.conv2d(maps, *layer).relu_()
+        return _onednn._convolution_pointwise.default(
+            maps,
+            layer.weight,
+            layer.bias,
+            _NO_PADDING,
+            layer.stride,
+            _NO_DILATION,
+            1,
+            "relu",
+            [],
+            "",
+        )
+
+    def _linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+        if self.uses_onednn:
+            return _onednn._linear_pointwise.default(rows, weight, None, "none", [], "")
+        return functional.linear(rows, weight)
+
+
+def _backward(
+    gradient: Tensor, maps: Tensor, layer: Convolution, wanted: list[bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.aten.convolution_backward.default(
+        gradient,
+        maps,
+        layer.weight,
+        bias_sizes=layer.bias.shape,
+        stride=layer.stride,
+        padding=_NO_PADDING,
+        dilation=_NO_DILATION,
+        transposed=False,
+        output_padding=_NO_PADDING,
+        groups=1,
+        output_mask=wanted,
+    )
+
+
+def _weight_gradient_from_patches(gradient: Tensor, maps: Tensor, layer: Convolution) -> Tensor:
+    """Each output pixel's gradient times the patch that it saw, for a few rows at a time."""
+    filters, channels, height, width = layer.weight.shape
+    patches = maps.unfold(2, height, layer.stride[0]).unfold(3, width, layer.stride[1])
+    patches, gradient = patches.permute(0, 2, 3, 4, 5, 1), gradient.permute(0, 2, 3, 1)
+    total = maps.new_zeros(filters, height * width * channels)
+    rows = _ROWS_OF_PATCHES * torch.get_num_threads()
+    for own, its_patches in zip(gradient.split(rows), patches.split(rows), strict=True):
+        total.addmm_(own.reshape(-1, filters).T, its_patches.reshape(-1, total.shape[1]))
+    return total.view(filters, height, width, channels).permute(0, 3, 1, 2)
+
+
+def _regroup(maps: Tensor, channels: int) -> Tensor:
+    """The same channels-last rows, cut into pixels of this many channels."""
+    count, present, height, _ = maps.shape
+    if present == channels:
+        return maps
+    return maps.permute(0, 2, 3, 1).reshape(count, height, -1, channels).permute(0, 3, 1, 2)
+
+
+def _flatten(features: Tensor) -> Tensor:
+    return features.permute(0, 2, 3, 1).flatten(1)
+
+
+def _through_relu(gradient: Tensor, output: Tensor) -> Tensor:
+    """In place."""
+    return torch.ops.aten.threshold_backward.grad_input(gradient, output, 0, grad_input=gradient)
+
+
+def _has_onednn(dtype: torch.dtype) -> bool:
+    return (
+        platform.machine() == "x86_64"
+        and torch.backends.mkldnn.is_available()
+        and (dtype == torch.float32 or _onednn._is_mkldnn_bf16_supported())
+    )
+
+
+# The tuned network's optimiser step: the workers split first the rows, and then the weights.
+
+
+ROWS_PER_THREAD = 128
+
+
+class TunedLearner(Learner):
+    """A worker's part of the hidden layer's gradient stays in its cache until it is applied."""
+
+    def __init__(
+        self, spec: EngineSpec, network: TunedNetwork, frames: Tensor, workers: Workers, count: int
+    ) -> None:
+        super().__init__(spec, network, frames)
+        self._network, self._workers = network, workers
+        columns = network.layout.features
+        self._pieces = cut_into_pieces(spec, count, ROWS_PER_THREAD * torch.get_num_threads())
+        self._units = even_slices(HIDDEN, count)
+        self._stretches = [slice(own.start * columns, own.stop * columns) for own in self._units]
+        self._small_stretch = slice(HIDDEN * columns, None)
+        self._gradient_parts: list[Tensor] = []
+
+    def step(self, samples: Tensor, targets: Tensor) -> Tensor:
+        self._gradient_parts = []  # Frees their memory for this step.
+        outputs, (small, hidden_gradient, features) = self._backpropagate_in_workers(
+            samples, targets
+        )
+
+        def multiply(worker: int) -> tuple[Tensor, Tensor]:
+            own = hidden_gradient[:, self._units[worker]]
+            part = self._network.hidden_weight_gradient(own, features).flatten()
+            return part, part.dot(part)
+
+        parts, squares = zip(*self._workers.run(multiply, len(self._units)), strict=True)
+        self._gradient_parts = [*parts, small]
+        if self._ranks.count > 1:
+            self._ranks.sum_gradient(self._gradient_parts)
+            squares = tuple(part.dot(part) for part in parts)
+        self.optimiser.begin_step(sum(squares, small.dot(small)))
+
+        def optimise(worker: int) -> None:
+            self._apply(self._stretches[worker], parts[worker])
+            if worker == 0:
+                self._apply(self._small_stretch, small)
+
+        self._workers.run(optimise, len(self._units))
+        return outputs
+
+    def clipped_gradient(self) -> Tensor:
+        return torch.cat(self._gradient_parts)
+
+    def _apply(self, stretch: slice, gradient: Tensor) -> None:
+        self.optimiser.apply(stretch, gradient)
+        self._network.refresh(stretch)
+
+    def _backpropagate_in_workers(
+        self, samples: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Gradients]:
+        def by_rows(worker: int) -> list[tuple[Tensor, Gradients]]:
+            found = []
+            for piece in self._pieces[worker]:
+                self._ranks.check()
+                found.append(self._backpropagate(samples[piece], targets[piece]))
+            return found
+
+        pieces = [
+            piece for found in self._workers.run(by_rows, len(self._pieces)) for piece in found
+        ]
+        outputs, gradients = zip(*pieces, strict=True)
+        smalls, hidden_gradient, features = zip(*gradients, strict=True)
+        joined = Gradients(
+            sum(smalls[1:], smalls[0]), torch.cat(hidden_gradient), torch.cat(features)
+        )
+        return torch.cat(outputs), joined
+
+    def _backpropagate(self, samples: Tensor, targets: Tensor) -> tuple[Tensor, Gradients]:
+        outputs, inputs = self._network.forward(self.frames.index_select(0, samples))
+        gradient = self._algorithm.output_gradient(outputs, targets)
+        return outputs, self._network.backward(gradient, inputs)

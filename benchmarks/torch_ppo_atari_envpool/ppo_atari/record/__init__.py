@@ -1,1 +1,0 @@
-"""Everything that a run writes or shows while it trains."""

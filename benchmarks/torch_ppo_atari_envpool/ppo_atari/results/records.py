@@ -1,0 +1,347 @@
+"""What a run stores, as typed records. docs/formats.md describes the files."""
+
+import dataclasses
+import math
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from ppo_atari.util.schema import Key, to_json
+from ppo_atari.util.text import counted, figure
+
+SCHEMA = 1
+
+RESULT_FILE, ITERATIONS_FILE, EPISODES_FILE = "result.json", "iterations.jsonl", "episodes.jsonl"
+MODEL_FILE, CHECKPOINT_FILE, VIDEO_FILE = "model.pt", "checkpoint.pt", "game.mp4"
+SWEEP_FILE, SWEEP_PLOT_FILE = "sweep.json", "sweep.png"
+
+
+# What a run logs as it goes: iterations and games.
+
+
+PHASES = ("emulation", "inference", "transfer", "update", "communication", "other")
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A whole game, over all its lives, with its unclipped score."""
+
+    step: int
+    env: int
+    score: Annotated[float, Key("return")]
+    length: int
+    truncated: bool
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(to_json(self))
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """One rollout and its update. Steps and games are those of all ranks."""
+
+    iteration: int
+    steps: int
+    seconds: float
+    warmup: bool
+    phases: dict[str, float]
+    total_steps: int
+    cpu_seconds: float
+    """Processor time of this process, over all its threads."""
+    learning_rate: float
+    losses: dict[str, float]
+    episodes: list[Episode]
+    recent_return: float | None
+    """The mean score of the last 20 games, or of all while there are fewer."""
+    device_seconds: float | None = None
+    """For how long the accelerator had work, the gaps between its kernels included."""
+    loss: float | None = None
+    """The losses with their coefficients."""
+    policy_lag: int = 0
+    """The updates that came between its rollout's weights and its own update."""
+    learner_seconds: float | None = None
+    """For how long the accelerator worked on an update that ran beside a rollout."""
+
+    @property
+    def steps_per_second(self) -> float:
+        return self.steps / self.seconds
+
+    def as_json(self) -> dict[str, Any]:
+        plain = {name: v for name, v in vars(self).items() if name not in ("losses", "episodes")}
+        return plain | self.losses
+
+
+# A run's running totals.
+
+
+RECENT_GAMES = 20
+
+
+@dataclass
+class RunCounters:
+    """A checkpoint stores them."""
+
+    iterations: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+    rates: int = 0
+    measured_steps: int = 0
+    measured_seconds: float = 0.0
+    restarts: int = 0
+    recent_scores: list[float] = field(default_factory=list)
+    target_steps: int | None = None
+    target_seconds: float | None = None
+
+    @property
+    def steps_per_second(self) -> float | None:
+        return self.measured_steps / self.measured_seconds if self.rates else None
+
+    @property
+    def recent_return(self) -> float | None:
+        return statistics.fmean(self.recent_scores) if self.recent_scores else None
+
+    def add(self, steps: int, seconds: float, warmup: bool, episodes: list[Episode]) -> None:
+        self.iterations += 1
+        self.steps += steps
+        self.seconds += seconds
+        if not warmup:
+            self.rates += 1
+            self.measured_steps += steps
+            self.measured_seconds += seconds
+        scores = self.recent_scores + [episode.score for episode in episodes]
+        self.recent_scores = scores[-RECENT_GAMES:]
+
+    def note_target(self, target: float | None) -> None:
+        if target is None or self.target_steps is not None:
+            return
+        if (
+            len(self.recent_scores) == RECENT_GAMES
+            and statistics.fmean(self.recent_scores) >= target
+        ):
+            self.target_steps, self.target_seconds = self.steps, self.seconds
+
+
+# What a GPU's driver said of it during a run. None is a sensor that it lacks.
+
+
+@dataclass(frozen=True)
+class Energy:
+    """The GPUs' own, over the measured iterations."""
+
+    joules_per_step: float
+    mean_watts: float
+    """Of each GPU."""
+
+
+@dataclass(frozen=True)
+class GpuHealth:
+    uuid: str
+    driver: str | None = None
+    clock_mhz: float | None = None
+    """The median while measuring."""
+    max_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    power_limit_watts: float | None = None
+    throttled: bool = False
+    throttled_share: float | None = None
+    """Of the readings. Running at the power limit does not count."""
+    throttle_reasons: list[str] = field(default_factory=list)
+    corrected_ecc_errors: int | None = None
+    """New ones, during the run."""
+    uncorrected_ecc_errors: int | None = None
+
+
+# result.json: as typed records for our own code, and as the `Result` that callers get.
+
+
+Status = Literal["running", "ok", "interrupted", "failed"]
+
+_TELLING_CONDITIONS = ("engine", "device", "cpu_budget", "hostname")
+
+
+@dataclass(kw_only=True)
+class Resources:
+    """What one process worked with. The threads are unknown until its engine is built."""
+
+    cpu_budget: int
+    cpu_source: str | None = None
+    cpu_reason: str | None = None
+    cpus: list[int] | None = None
+    cpus_shared: bool = False
+    envs_follow_cpus: bool = False
+    """Whether the env count was left to this CPU budget."""
+    env_pools: int | None = None
+    env_threads: int | None = None
+    torch_threads: int | None = None
+    device: str
+    world_size: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    hostname: str | None = None
+    cpu: str | None = None
+    architecture: str | None = None
+    logical_cpus: int | None = None
+    physical_cores: int | None = None
+    memory_bytes: int | None = None
+    kernel: str | None = None
+    accelerator: str | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """The outcome of --target-return."""
+
+    score: Annotated[float, Key("return")]
+    reached: bool
+    steps: int | None = None
+    seconds: float | None = None
+
+    def __str__(self) -> str:
+        goal = f"a mean score of {self.score:g} over {RECENT_GAMES} games"
+        if not self.reached:
+            return f"{goal} was not reached"
+        return (
+            f"{goal} was reached after {figure(self.steps, ',')} steps and {figure(self.seconds)} s"
+        )
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that the hardware could give."""
+
+    steps_per_second: float
+    emulator_steps_per_second: float
+    gflops: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contention:
+    cpus_used_by_others: float
+    contended: bool = False
+    throttled_share: float
+    throttled: bool = False
+
+
+@dataclass(frozen=True)
+class SelfCheckOutcome:
+    passed: bool
+    checked: list[str]
+    """before, after, or both."""
+    errors: dict[str, float | None]
+    """By tensor. None is not finite."""
+    tolerances: dict[str, float]
+
+
+@dataclass(frozen=True)
+class EarlierRates:
+    """Those from before a resume that changed the engine, the device or the machine."""
+
+    last_iteration: int
+    rates: int
+    steps_per_second: float
+    conditions: dict[str, Any]
+    """What they were measured on."""
+
+    def __str__(self) -> str:
+        named = ", ".join(f"{name} {self.conditions.get(name)}" for name in _TELLING_CONDITIONS)
+        return (
+            f"{self.steps_per_second:,.1f} steps/s from {counted(self.rates, 'rate')}, up to "
+            f"iteration {self.last_iteration:,}, with {named}"
+        )
+
+
+@dataclass
+class RunRecord:
+    """All of result.json but the flags."""
+
+    resources: Resources
+    machine: Machine = field(default_factory=Machine)
+    versions: dict[str, str] = field(default_factory=dict)
+    status: Status = "running"
+    error: str | None = None
+    diverged: bool = False
+    """Whether it failed because its weights went wrong."""
+    steps: int = 0
+    seconds: float = 0.0
+    rates: int = 0
+    steps_per_second: float | None = None
+    recent_return: float | None = None
+    target: Target | None = None
+    limit: Limit | None = None
+    contention: Contention | None = None
+    self_check: SelfCheckOutcome | None = None
+    flop_per_step: int | None = None
+    earlier_rates: list[EarlierRates] = field(default_factory=list)
+    workload_changes: dict[str, list[Any]] = field(default_factory=dict)
+    """By flag: the named workload's own value, and the one that ran."""
+    energy: Energy | None = None
+    gpus: list[GpuHealth] = field(default_factory=list)
+    """One for each rank."""
+    slurm_job: str | None = None
+    earlier_lengths: list[int] = field(default_factory=list)
+    """In steps, if a resume has lengthened the run."""
+
+    def count(self, counters: RunCounters, target_return: float | None) -> None:
+        self.steps, self.seconds, self.rates = counters.steps, counters.seconds, counters.rates
+        self.steps_per_second, self.recent_return = (
+            counters.steps_per_second,
+            counters.recent_return,
+        )
+        if target_return is not None:
+            steps, seconds = counters.target_steps, counters.target_seconds
+            self.target = Target(target_return, steps is not None, steps, seconds)
+
+
+@dataclass(kw_only=True)
+class StoredResult(RunRecord):
+    config: dict[str, Any]
+    """Each flag by its name."""
+
+    def exported(self, folder: Path | None) -> "Result":
+        return Result(folder, **to_json(self))
+
+
+@dataclass
+class Result:
+    """The content of result.json, which docs/formats.md describes, and the folder that holds it."""
+
+    output_dir: Path | None
+    """None on every rank but the first, which alone writes."""
+    config: dict[str, Any]
+    resources: dict[str, Any]
+    machine: dict[str, Any]
+    versions: dict[str, str]
+    status: Status = "running"
+    error: str | None = None
+    steps: int = 0
+    seconds: float = 0.0
+    rates: int = 0
+    steps_per_second: float | None = None
+    recent_return: float | None = None
+    target: dict[str, Any] | None = None
+    limit: dict[str, Any] | None = None
+    contention: dict[str, Any] | None = None
+    self_check: dict[str, Any] | None = None
+    diverged: bool = False
+    flop_per_step: int | None = None
+    earlier_rates: list[dict[str, Any]] = field(default_factory=list)
+    workload_changes: dict[str, list[Any]] = field(default_factory=dict)
+    energy: dict[str, Any] | None = None
+    gpus: list[dict[str, Any]] = field(default_factory=list)
+    slurm_job: str | None = None
+    earlier_lengths: list[int] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        values = dataclasses.asdict(self)
+        del values["output_dir"]
+        return {"schema": SCHEMA} | values
+
+
+def excess(error: float | None, tolerance: float) -> float:
+    """A self-check's error over its tolerance: more than 1 is a mismatch. None is not finite."""
+    if error is None or (error and not tolerance):
+        return math.inf
+    return error and error / tolerance

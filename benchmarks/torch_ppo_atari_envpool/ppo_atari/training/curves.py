@@ -1,0 +1,99 @@
+"""Learning curves under CleanRL's tag names, for TensorBoard and for Weights & Biases."""
+
+import io
+import struct
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
+
+from ppo_atari.errors import RunFailed
+from ppo_atari.results.records import Iteration
+from ppo_atari.training.state import LiveRun, Observer
+from ppo_atari.util import extras
+
+_LOSS_TAGS = {
+    "value_loss": "losses/value_loss",
+    "policy_loss": "losses/policy_loss",
+    "entropy": "losses/entropy",
+    "old_approx_kl": "losses/old_approx_kl",
+    "approx_kl": "losses/approx_kl",
+    "clip_fraction": "losses/clipfrac",
+    "explained_variance": "losses/explained_variance",
+}
+
+
+def scalars(iteration: Iteration) -> Iterator[tuple[int, dict[str, float]]]:
+    """Groups of values, each with its step, in the order of the steps."""
+    for game in iteration.episodes:
+        yield (
+            game.step,
+            {"charts/episodic_return": game.score, "charts/episodic_length": game.length},
+        )
+    values = {_LOSS_TAGS[name]: x for name, x in iteration.losses.items() if name in _LOSS_TAGS}
+    values["charts/learning_rate"] = iteration.learning_rate
+    if not iteration.warmup:
+        values["charts/SPS"] = iteration.steps_per_second
+    if iteration.recent_return is not None:
+        values["charts/avg_episodic_return"] = iteration.recent_return
+    yield iteration.total_steps, values
+
+
+# TensorBoard's event records, as bytes.
+#
+# SummaryWriter writes from a thread of its own into a new file each time. That hides a full disk,
+# and a resumed run could not cut the file back to its checkpoint.
+
+
+EVENTS_FILE = "events.out.tfevents.0.ppo_atari"
+
+
+def encoded_events(iteration: Iteration, with_header: bool) -> bytes:
+    events = [Event(file_version="brain.Event:2")] if with_header else []
+    for step, values in scalars(iteration):
+        entries = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
+        events.append(Event(step=step, summary=Summary(value=entries)))
+    records = io.BytesIO()
+    for event in events:
+        event.wall_time = time.time()
+        content = event.SerializeToString()
+        for part in (struct.pack("<Q", len(content)), content):
+            records.write(part + struct.pack("<I", masked_crc32c(part)))
+    return records.getvalue()
+
+
+# Weights & Biases, for --track.
+
+
+class WeightsAndBiases(Observer):
+    def __init__(self) -> None:
+        self._tracker: Any = None
+
+    def start(self, run: LiveRun) -> None:
+        wandb, config = extras.require("wandb", "--track"), run.config
+        try:
+            self._tracker = wandb.init(
+                project=config.wandb_project_name,
+                entity=config.wandb_entity,
+                name=f"{config.env_id}__{config.exp_name}__{config.seed}",
+                config=run.as_result().config,
+                dir=run.folder,
+                settings=wandb.Settings(console="off"),
+            )
+        except wandb.Error as error:
+            raise RunFailed(
+                f"--track failed ({error}): run `wandb login`, or set WANDB_MODE=offline"
+            ) from error
+        self._tracker.define_metric("*", step_metric="global_step")
+
+    def iteration(self, iteration: Iteration) -> None:
+        for step, values in scalars(iteration):
+            self._tracker.log(values | {"global_step": step})
+
+    def finish(self, run: LiveRun) -> None:
+        tracker, self._tracker = self._tracker, None
+        if tracker:
+            tracker.finish(exit_code=0 if run.record.status == "ok" else 1)

@@ -1,1 +1,0 @@
-"""`--self-check`: the engine that runs, held to plain PyTorch autograd on the CPU."""

@@ -1,0 +1,337 @@
+"""Reading and writing files. Each fault names the file, and a kill leaves nothing unreadable."""
+
+import contextlib
+import fcntl
+import io
+import json
+import logging
+import os
+import re
+import reprlib
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from ppo_atari.errors import Refused, RunFailed
+from ppo_atari.util.schema import Mismatch, kind_of
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MAX_DOCUMENT_BYTES = 4_000_000  # Also for each line of a log.
+MAX_LOG_BYTES = 2_000_000_000
+MAX_NESTING = 50
+
+
+def parsed(value: Any, annotation: type[T], where: object, name: str = "its content") -> T:
+    """A value from the file `where`, as the record or other type that it should be."""
+    try:
+        return kind_of(annotation).checked(value)  # type: ignore[arg-type]
+    except Mismatch as mismatch:
+        found = (
+            "missing" if mismatch.value is None else f"not valid ({reprlib.repr(mismatch.value)})"
+        )
+        name = name if mismatch.key is None else repr(mismatch.key)
+        raise Refused(f"{where} is damaged or from another program: {name} is {found}") from None
+    except Refused as refusal:  # A record's own checks.
+        raise Refused(f"{where} is damaged: {refusal}") from None
+
+
+def check_version(found: Any, known: int, where: object) -> None:
+    if parsed(found, int, where, "the format version") > known:
+        raise Refused(
+            f"{where} has format {found}, which is newer than this release's {known}: "
+            "upgrade ppo-atari"
+        )
+
+
+def read_record(path: Path, record: type[T], known_schema: int) -> T:
+    """From a JSON file whose key `schema` gives its format."""
+    content = read_json(path)
+    check_version(parsed(content, dict, path).get("schema"), known_schema, path)
+    return parsed(content, record, path)
+
+
+@contextmanager
+def opened(path: Path, limit: int) -> Iterator[BinaryIO]:
+    try:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise Refused(f"{path} is not a file")
+        if size > limit:
+            raise Refused(f"{path} has {size:,} bytes, and the limit is {limit:,}")
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise Refused(f"{path} cannot be read: {error.strerror}") from None
+
+
+def read_json(path: Path, refuse_repeated_keys: bool = False) -> Any:
+    with opened(path, MAX_DOCUMENT_BYTES) as file:
+        content = file.read()
+    try:
+        text = content.decode(json.detect_encoding(content))
+        value = _parse(text)
+        if refuse_repeated_keys:
+            json.loads(text, object_pairs_hook=partial(_refuse_repeated_keys, path))
+        return value
+    except ValueError as error:
+        raise Refused(f"{path} is cut short or is not JSON: {error}") from None
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each line's place, for messages, and its value. A cut last line is skipped."""
+    with opened(path, MAX_LOG_BYTES) as raw:
+        encoding = json.detect_encoding(raw.read(4))
+        raw.seek(0)
+        file = io.TextIOWrapper(raw, encoding, errors="replace")
+        lines = iter(lambda: file.readline(MAX_DOCUMENT_BYTES), "")
+        for number, line in enumerate(lines, start=1):
+            where = f"{path}, line {number},"
+            if len(line) == MAX_DOCUMENT_BYTES:
+                raise Refused(f"{where} is longer than the limit of {MAX_DOCUMENT_BYTES:,} bytes")
+            try:
+                if line.strip():
+                    yield where, _parse(line)
+            except ValueError as error:
+                if file.read(1):
+                    raise Refused(f"{where} is not JSON: {error}") from None
+                log.warning("%s is cut short, and is skipped", where)
+
+
+def _parse(content: str) -> Any:
+    try:
+        value = json.loads(content)
+        if content.count("[") + content.count("{") > MAX_NESTING:
+            _check_nesting(value, MAX_NESTING)
+    except RecursionError:
+        raise ValueError(f"it is nested more than {MAX_NESTING} deep") from None
+    return value
+
+
+def _refuse_repeated_keys(path: Path, pairs: list[tuple[str, Any]]) -> None:
+    for key, times in Counter(key for key, _ in pairs).items():
+        if times > 1:
+            raise Refused(f"{path} has the key {key!r} twice in one place: drop one")
+
+
+def _check_nesting(value: Any, levels: int) -> None:
+    if isinstance(value, dict | list):
+        if levels == 0:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_nesting(item, levels - 1)
+
+
+# Writing files so that a kill or a full disk leaves nothing that cannot be read.
+
+
+class WriteFailed(OSError):
+    """Tells our own files' errors from those of a caller's code."""
+
+    def __str__(self) -> str:
+        return f"{self.filename} cannot be written: {self.strerror}"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteFailed(error.errno, error.strerror, str(path)) from None
+
+
+def json_text(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, allow_nan=False, indent=indent)
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json_text(value, indent=2) + "\n").encode()
+
+
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
+    write_whole(path, json_bytes(value), durable)
+
+
+def write_whole(path: Path, content: bytes | memoryview, durable: bool = True) -> None:
+    """Replace the file at once, or not at all."""
+    draft = path.with_name(f".{path.name}.new")
+    with writing(path), ExitStack() as on_failure:
+        on_failure.callback(draft.unlink, missing_ok=True)
+        draft.unlink(missing_ok=True)
+        try:
+            _write_unnamed(draft, content, durable)
+        except OSError:  # NFS, for one, has no unnamed files. A real fault comes again here.
+            _write(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o666), content, durable)
+        draft.replace(path)
+        on_failure.pop_all()
+
+
+def _write_unnamed(path: Path, content: bytes | memoryview, durable: bool) -> None:
+    """The file gets a name only when it is whole, so even SIGKILL leaves no part of it."""
+    descriptor = os.open(path.parent, os.O_WRONLY | os.O_TMPFILE, 0o666)
+    try:
+        _write(os.dup(descriptor), content, durable)
+        # Only with a descriptor does Python call linkat, which follows the link in /proc.
+        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write(descriptor: int, content: bytes | memoryview, durable: bool) -> None:
+    with os.fdopen(descriptor, "wb") as file:
+        file.write(content)
+        file.flush()
+        if durable:
+            os.fsync(descriptor)
+
+
+def is_open_as(path: Path, descriptor: int) -> bool:
+    """False once the file or folder has been removed, moved or replaced."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except OSError:
+        return False
+
+
+class Log:
+    """A file that grows by whole records. What lies beyond its first `keep` bytes is dropped."""
+
+    def __init__(self, path: Path, keep: int = 0) -> None:
+        self.path = path
+        self._file = path.open("ab", buffering=0)
+        self.size = min(keep, self._file.tell())
+        self._file.truncate(self.size)
+
+    def append(self, records: bytes) -> None:
+        try:
+            left = records
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._file.truncate(self.size)
+            raise WriteFailed(error.errno, error.strerror, str(self.path)) from None
+        self.size += len(records)
+
+    def append_json(self, *values: Any) -> None:
+        self.append("".join(json_text(value) + "\n" for value in values).encode())
+
+    def sync(self) -> None:
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+
+    def is_at_its_path(self) -> bool:
+        return is_open_as(self.path, self._file.fileno())
+
+    def was_replaced(self) -> bool:
+        return self.path.exists() and not self.is_at_its_path()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+# Where the pack's files are, and where new output goes.
+
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+# A wheel carries the pack's files inside the package; a checkout has them beside it.
+PACK = _PACKAGE / "pack" if (_PACKAGE / "pack" / "main.py").exists() else _PACKAGE.parent
+
+
+def default_parent(name: str) -> Path:
+    """./NAME, except from inside the pack, whose source is kept free of output."""
+    here = Path.cwd()
+    if here.is_relative_to(PACK):
+        here = PACK.parents[1] if PACK.parent.name == "benchmarks" else PACK.parent
+    return here / name
+
+
+def new_folder(parent: Path, label: str, flag: str) -> Path:
+    """Make a folder that no other process has, named after the label and the time."""
+    make_folder(parent, flag)
+    stem = re.sub(r"[^\w.-]+", "_", label)[:50] + time.strftime(".%Y-%m-%d_%H-%M-%S")
+    for attempt in count(1):
+        folder = parent / (stem if attempt == 1 else f"{stem}.{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise unwritable(flag, folder, error) from None
+        break
+    return folder
+
+
+def make_folder(folder: Path, flag: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unwritable(flag, folder, error) from None
+
+
+def check_writable(file: Path, flag: str) -> None:
+    """Refuse now what could not be written later. Nothing is created."""
+    try:
+        nearest = next(folder for folder in file.absolute().parents if folder.exists())
+        with tempfile.TemporaryFile(dir=nearest):
+            pass
+    except OSError as error:
+        raise unwritable(flag, file, error) from None
+
+
+def unwritable(flag: str, path: Path, error: OSError) -> Refused:
+    return Refused(f"{flag} {path} cannot be written ({error.strerror}): choose another place")
+
+
+# A folder that one process has to itself.
+
+
+class FolderInUse(Refused):
+    pass
+
+
+class LockedFolder:
+    """Its writes go to this very folder, and never to another that has taken its path."""
+
+    def __init__(self, path: Path, flag: str) -> None:
+        self.path = path
+        make_folder(path, flag)
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise unwritable(flag, path, error) from None
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise FolderInUse(
+                f"{flag} {path} is in use by a running process: wait for it, or choose another"
+            ) from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+
+    def write(self, name: str, content: bytes | memoryview, durable: bool = True) -> None:
+        with writing(self.path / name):
+            write_whole(Path(f"/proc/self/fd/{self._descriptor}", name), content, durable)
+
+    def is_at_its_path(self) -> bool:
+        return is_open_as(self.path, self._descriptor)
+
+    def verify(self, logs: Iterable[Log] = ()) -> None:
+        """Raises if the folder, or one of these logs in it, is no longer at its path."""
+        gone = [log.path for log in logs if not log.is_at_its_path()]
+        if not self.is_at_its_path():
+            gone.insert(0, self.path)
+        if gone:
+            raise RunFailed(f"{gone[0]} was removed or moved while this run was writing to it")
+
+    def close(self) -> None:
+        os.close(self._descriptor)
