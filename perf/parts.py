@@ -19,10 +19,11 @@ from ppo_atari.config import Config, ResolvedConfig
 from ppo_atari.engines.fast.engine import FastEngine, run_out
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.host.cpus import find_budget
-from ppo_atari.results.records import Resources, RunRecord
-from ppo_atari.training.folder import Folder
+from ppo_atari.results.parts import read_parts
+from ppo_atari.training.folder import OpenRun
 from ppo_atari.training.loop import Seeds
-from ppo_atari.training.state import LiveRun
+from ppo_atari.training.recorder import Files
+from ppo_atari.training.state import RunState
 
 from .engines import limit_for, spec_for
 
@@ -78,10 +79,14 @@ def logging_part() -> dict[str, float]:
         config = Config(
             num_envs=8, update_epochs=1, num_iterations=1, output_dir=Path(scratch, "a")
         )
-        result = ppo_atari.train(config, on_iteration=iterations.append)
-        run = LiveRun(config.resolved(1, False, 1), RunRecord(Resources(**result.resources)))
-        with closing(Folder(Path(scratch, "b"), run)) as folder:
-            return {"logging": milliseconds(lambda: folder.iteration(iterations[0]))}
+        ppo_atari.train(config, on_iteration=iterations.append)
+        run, opened = (
+            RunState(config.resolved(1, False, 1), read_parts(Path(scratch, "a"))),
+            OpenRun(config),
+        )
+        with opened.closing:
+            files = Files(Path(scratch, "b"), run, opened)
+            return {"logging": milliseconds(lambda: files.iteration(iterations[0]))}
 
 
 def main(asked: str) -> dict[str, float]:

@@ -84,12 +84,17 @@ def test_make_single_without_milabench_emits_what_milabench_needs(run, spawn):
 def test_an_entrys_voir_options_and_variables_apply_and_the_log_holds_the_flags_that_ran(run):
     Path("a.yaml").write_text(
         f"include: [{ROOT / 'dev.yaml'}]\n{NAME}:\n"
-        "  argv: {--num-envs: 128}\n  env: {MILABENCH_CPU_TOTAL_COUNT: 1}\n"
+        "  argv: {--num-envs: 128}\n  env: {MILABENCH_CPU_TOTAL_COUNT: 1, WANDB_API_KEY: hunter2}\n"
         "  voir: {options: {skip: 2, stop: 4, interval: 1s, gpu_poll: 1}}"
     )
     run(*BENCH, "--config", "a.yaml", *words(SMALL, output_dir="my out"))
     assert [line["warmup"] for line in lines_in("my out/D0")] == [True] * 2 + [False] * 4
     assert result_in("my out/D0")["resources"]["cpu_source"] == "MILABENCH_CPU_TOTAL_COUNT"
+    stored = lines_in("my out/D0", "parts.jsonl")[-1]["variables"]
+    assert stored == {"MILABENCH_CPU_TOTAL_COUNT": "1", "WANDB_API_KEY": None}
+    assert not any(
+        b"hunter2" in file.read_bytes() for file in Path().glob("*/**/*.*") if file.is_file()
+    )
     command = events_in(log_of(0), "start")[0]["command"]
     assert [word for word in command if word.startswith("--num-envs")] == ["--num-envs=2"]
     (entry,) = events_in(log_of(0), "config")

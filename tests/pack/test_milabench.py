@@ -218,7 +218,8 @@ def test_two_nodes(spawn, row, milabench_run, folder, monkeypatch):
 
     Path("a.yaml").write_text(
         f"include: [{PACK / 'configs/nodes.yaml'}]\n"
-        f"{NAME}-nodes: {{env: {{MILABENCH_CPU_RESERVED_CORES: '1', KEY: hunter2}}}}"
+        f"{NAME}-nodes:\n  definition: {PACK}\n"
+        "  env: {MILABENCH_CPU_RESERVED_CORES: '1', KEY: hunter2}"
     )
     said = milabench_run(Path("a.yaml").absolute(), QUICK, "--system", "system.yaml").succeeds()
     assert "less 1 reserved" in said

@@ -1,9 +1,12 @@
 import io
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from cutting import cut_short
 from ppo_atari.util.text import ProgressBar
 from support import SHORT, lines_in, words
 
@@ -24,6 +27,23 @@ def test_tensorboard_reads_cleanrls_tags(run):
     assert [(event.step, event.value) for event in events.Scalars("losses/value_loss")] == [
         (line["total_steps"], pytest.approx(line["value_loss"])) for line in lines_in("out")
     ]
+
+
+def test_a_tensorboard_that_stays_open_follows_a_run_that_went_back_to_its_checkpoint(run):
+    cut_short(after=4)
+    events = EventAccumulator("out").Reload()
+    run("train", "--resume=out")
+    assert [(x.step, x.value) for x in events.Reload().Scalars("losses/value_loss")] == [
+        (line["total_steps"], pytest.approx(line["value_loss"])) for line in lines_in("out")
+    ]
+
+
+def test_a_resumed_run_is_one_run_for_wandb(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    cut_short(after=4, track=True)
+    run("train", "--resume=out")
+    first, second = (call.kwargs for call in wandb.init.call_args_list)
+    assert (second["id"], second["resume"]) == (first["id"], "allow")
 
 
 def test_track_logs_to_wandb_offline(fork, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import threading
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ import ranked
 import scenarios
 from children import rank_variables
 from ppo_atari.engines.fast.engine import FastEngine
-from ppo_atari.errors import Refused
+from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.networks.base import Architecture
 from ppo_atari.training.checkpoint import load_checkpoint
 from remote import as_ranks
@@ -53,7 +54,7 @@ def test_two_ranks_give_the_update_of_one_process_on_the_joined_batch(simulators
         assert relative_error(flat(first.weights) - start, alone.flat() - start) < 0.02
 
 
-def test_bench_listens_only_on_loopback_and_rank_0_emits_the_totals(fork, monkeypatch):
+def test_benchs_ranks_listen_on_loopback_emit_their_totals_and_end_with_it(fork, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "a-clusters-own")
     flags = words(ENDLESS, precision="fp32", update_epochs=4, target_kl=1e-9, max_episode_steps=5)
     child = fork(
@@ -66,17 +67,20 @@ def test_bench_listens_only_on_loopback_and_rank_0_emits_the_totals(fork, monkey
         *flags,
     )
     out = Path("base/runs/run/torch_ppo_atari_envpool-gpus")
-    child.until(lambda: has_iterations(out, 3))
+    child.until(
+        lambda: has_iterations(out, 3) and Path(f"{out}.0.data").read_text().count('"rate"') > 1
+    )
     sockets = [one for process in child.family() for one in process.net_connections()]
     assert {one.laddr.ip for one in sockets if one.status == "LISTEN"} == {"127.0.0.1"}
-    child.signal(signal.SIGTERM)
-    assert child.wait() == 143
+    child.signal(signal.SIGKILL)
+    child.wait_for_family()
+    assert not child.survivors()
+    assert result_in(out)["status"] == "interrupted"
     lines, result = lines_in(out), result_in(out)
     assert (result["steps"], result["resources"]["world_size"]) == (32 * len(lines), 2)
     assert all(line["phases"]["communication"] > 0 and line["epochs"] == 1 for line in lines)
-    assert [data["rate"] for data in rates_in(f"{out}.0.data")] == [
-        32 / x["seconds"] for x in lines[1:]
-    ]
+    emitted = [data["rate"] for data in rates_in(f"{out}.0.data")]
+    assert emitted == [32 / x["seconds"] for x in lines[1:]][: len(emitted)]
     assert {game["env"] for game in lines_in(out, "episodes.jsonl")} == {0, 1, 2, 3}
 
 
@@ -127,6 +131,22 @@ def test_a_rank_that_dies_or_hangs_ends_the_other(fork, number):
     assert first.wait() != 0
     assert "another rank has died or stopped answering" in result_in("out")["error"]
     assert load_checkpoint(Path("out/checkpoint.pt")).counters.iterations == len(lines_in("out"))
+
+
+def fail_alone_where_parting_is_a_collective():
+    def fail(*_):
+        raise RunFailed("this rank's device was lost")
+
+    dist.destroy_process_group = threading.Event().wait
+    at_a_call("ppo_atari.engines.FastEngine.play", 3, fail)
+
+
+def test_a_rank_that_fails_alone_says_why_and_ends_the_other(fork):
+    flags, (ours, theirs) = words(ENDLESS, output_dir="out", peer_timeout=3600), rank_variables(2)
+    first = fork("train", *flags, variables=ours)
+    second = fork("train", *flags, variables=theirs, first=fail_alone_where_parting_is_a_collective)
+    assert (second.wait(), first.wait()) == (1, 1)
+    assert "error: this rank's device was lost" in second.output
 
 
 def train_with_a_compiler_that_does_nothing(flags):

@@ -79,8 +79,8 @@ def test_a_signal_saves_the_last_finished_iteration(signalled, run):
     [(signal.SIGTERM, "interrupted", 3), (signal.SIGKILL, "running", 2)],
 )
 def test_a_signal_inside_a_checkpoint_write(signalled, run, number, status, saved):
-    # The result is linked into place twice at the start, and the first checkpoint is iteration 0's.
-    signalled("os.link", 6, number).wait()
+    # The parts and the result, twice, are put in place first. Then comes iteration 0's checkpoint.
+    signalled("os.replace", 7, number).wait()
     assert result_in("out")["status"] == status
     assert load_checkpoint(Path("out/checkpoint.pt")).counters.iterations == saved
     assert strict(run("report", "out", "--json").out)["fail"] == 1

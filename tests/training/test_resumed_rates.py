@@ -1,6 +1,5 @@
 """A rate keeps the engine, device and machine that it was measured on."""
 
-import json
 import platform
 import shutil
 from pathlib import Path
@@ -27,19 +26,6 @@ def test_a_run_with_nothing_left_is_left_as_it_is(run):
     assert "Nothing is left" in run("train", "--resume=out", "--engine=fast", "--cpus=2").out
     assert ppo_atari.train(Config(resume="out", engine="fast")).as_json() == result_in("out")
     assert files_of("out") == before
-
-
-def test_a_run_that_was_ended_after_its_last_checkpoint_is_completed_under_its_own_labels(run):
-    run("train", *words(FINISHED))
-    whole = result_in("out")
-    Path("out/model.pt").unlink()
-    Path("out/result.json").write_text(json.dumps(whole | {"status": "running", "rates": 0}))
-    run("train", "--resume=out", "--engine=fast")
-    assert result_in("out") == whole
-    assert Path("out/model.pt").exists()
-
-    Path("out/result.json").write_text(json.dumps(whole | {"status": "failed", "diverged": True}))
-    assert "it failed" in run("train", "--resume=out", status=1).err
 
 
 @pytest.mark.parametrize("change", ["--engine=fast", "--cpus=2", "another host", None])

@@ -163,8 +163,11 @@ def launch_variables(
         output = Path(run_folder, ".".join([entry["tag"][0], *repeats])).absolute()
         told["output_dir"] = str(output)
         told["warnings"] = list(run_warnings(entry, option, " ".join(own_flags), gpus))
+        told["variables"] = list(entry.get("env") or ())
+        if "device" in entry or entry.get("num_machines", 1) == 1:
+            told["launcher_pid"] = os.getpid()
         if "device" in entry:
-            told["device"], told["launcher_pid"] = str(entry["device"]), os.getpid()
+            told["device"] = str(entry["device"])
             told["meeting"] = str(output / f".meeting.{os.getpid()}")
     variables = dict(protocol["LauncherInfo"](**told).as_variables())
     for name in ("total_count", "reserved_cores"):

@@ -172,6 +172,7 @@ def commands_for(
         typed_flags=typed,
         workload_flags=workload.argv,
         launcher_pid=os.getpid(),
+        variables=list(workload.variables),
         shows_progress=True,
     )
 

@@ -18,12 +18,12 @@ from ppo_atari.config.config import FRAMES_PER_STEP, EvalConfig
 from ppo_atari.config.flags import override
 from ppo_atari.config.options import Options
 from ppo_atari.errors import Interrupted, RunFailed
-from ppo_atari.results.records import CHECKPOINT_FILE, RESULT_FILE, Iteration, RunRecord
+from ppo_atari.results.records import CHECKPOINT_FILE, RESULT_FILE, Iteration, StoredResult
 from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.launcher import is_running, join_siblings, read_launcher
 from ppo_atari.runtime.stopping import stop_on_signals
 from ppo_atari.training import voir_events
-from ppo_atari.training.state import LiveRun, Observer
+from ppo_atari.training.state import Observer, RunState
 from ppo_atari.util.files import check_writable, json_bytes, json_text
 from ppo_atari.util.text import ProgressBar, counted, figure, printable
 
@@ -35,8 +35,8 @@ class Console(Observer):
         self._shows_progress = shows_progress
         self._bar: ProgressBar | None = None
 
-    def start(self, run: LiveRun) -> None:
-        config, record, resources = run.config, run.record, run.record.resources
+    def start(self, run: RunState) -> None:
+        config, result, resources = run.config, run.result, run.part.resources
         envs = counted(config.num_envs, "env")
         if resources.envs_follow_cpus:
             envs += f" ({config.envs_per_cpu} for each CPU)"
@@ -55,19 +55,19 @@ class Console(Observer):
             _say("There are more processes than CPUs, so they share them.")
         _say(f"Writing to {run.folder}")
         if config.resume:
-            _say(f"Resuming after {record.steps:,} steps")
-        for earlier in record.earlier_rates:
+            _say(f"Resuming after {result.steps:,} steps")
+        for earlier in result.earlier_rates:
             _say(f"Kept apart from this run's rate: {earlier}")
-        if record.limit and not (config.max_seconds or config.target_return or config.target_kl):
-            least = (config.total_timesteps - record.steps) / record.limit.steps_per_second
+        if result.limit and not (config.max_seconds or config.target_return or config.target_kl):
+            least = (config.total_timesteps - result.steps) / result.limit.steps_per_second
             _say(
-                f"At this machine's limit of {record.limit.steps_per_second:,.1f} steps/s, the run "
+                f"At this machine's limit of {result.limit.steps_per_second:,.1f} steps/s, the run "
                 f"needs at least {timedelta(seconds=round(min(least, 1e12)))}"
             )
         if self._shows_progress:
             self._bar = ProgressBar("iteration", config.num_iterations)
 
-    def already_finished(self, result: RunRecord) -> None:
+    def already_finished(self, result: StoredResult) -> None:
         _say(f"Nothing is left to train after {result.steps:,} steps, so the result stands.")
 
     def iteration(self, iteration: Iteration) -> None:
@@ -75,27 +75,30 @@ class Console(Observer):
         if self._bar:
             self._bar.show(iteration.iteration, f"{rate}, score {figure(iteration.recent_return)}")
 
-    def finish(self, run: LiveRun) -> None:
-        record, rates = run.record, counted(run.record.rates, "rate")
+    def finish(self, run: RunState) -> None:
+        result = run.result
+        rates = counted(result.rates, "rate")
         if self._bar:
             self._bar.close()
-        if record.status != "ok":
-            _say(f"{record.status} after {record.steps:,} steps, with {rates}")
-            if run.folder and (run.folder / CHECKPOINT_FILE).exists():
+        if result.status != "ok":
+            _say(f"{result.status} after {result.steps:,} steps, with {rates}")
+            if run.folder and (run.folder / CHECKPOINT_FILE).exists() and not result.diverged:
                 again = f"give --resume {shlex.quote(str(run.folder))}"
                 _say(f"To continue, {'run the same command' if run.config.auto_resume else again}")
             return
-        rate = record.steps_per_second or 0
+        rate = result.steps_per_second or 0
         _say(
             f"{rate:,.1f} steps/s ({rate * FRAMES_PER_STEP:,.0f} frames/s) from {rates}, "
-            f"as their steps over their time, after {record.steps:,} steps"
+            f"as their steps over their time, after {result.steps:,} steps"
         )
-        if record.self_check:
-            _say("The self-check passed before and after the measurement.")
-        if record.target:
-            _say(str(record.target).capitalize())
-        if record.contention and record.contention.contended:
-            others = record.contention.cpus_used_by_others
+        if result.self_check:
+            _say(
+                f"The self-check passed {' and '.join(result.self_check.checked)} the measurement."
+            )
+        if result.target:
+            _say(str(result.target).capitalize())
+        if result.contention and result.contention.contended:
+            others = result.contention.cpus_used_by_others
             _say(f"The machine was contended: other work took {others:.1f} of this run's CPUs.")
 
 
@@ -137,7 +140,7 @@ def given_flags(
 
 
 def _watch_launcher(launcher: LauncherInfo) -> None:
-    if launcher.launcher_pid and not is_running(launcher.launcher_pid):
+    if not all(map(is_running, filter(None, (launcher.launcher_pid, launcher.torchrun_pid)))):
         raise Interrupted(signal.SIGTERM)
 
 
@@ -176,9 +179,6 @@ def run_prepare(words: Sequence[str]) -> None:
     print(printable(try_a_step(config, launcher)))
 
 
-# `ppo-atari eval`.
-
-
 def run_eval(words: Sequence[str]) -> None:
     options = command_line.parse(EvalConfig, words, "ppo-atari eval")
     with stop_on_signals() as stop:
@@ -196,6 +196,8 @@ def run_eval(words: Sequence[str]) -> None:
         f"{min(played.returns):g} to {max(played.returns):g}, "
         f"over {counted(len(played.returns), 'game')}"
     )
+    trained = "" if played.steps is None else f", after {played.steps:,} steps of training"
+    print(f"Played with {printable(played.file)}{trained}.")
     if played.truncated:
         print(f"The time limit cut {counted(played.truncated, 'game')} short.")
     if options.video:

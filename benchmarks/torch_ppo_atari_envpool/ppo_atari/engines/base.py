@@ -22,7 +22,7 @@ from ppo_atari.config.config import BatchShape
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Pool, Spaces
 from ppo_atari.errors import Diverged
 from ppo_atari.networks import find_architecture
-from ppo_atari.networks.base import Architecture, Costs, Weights, count_costs
+from ppo_atari.networks.base import Architecture, Costs, Weights
 from ppo_atari.runtime.ranks import Ranks
 
 _BOOKKEEPING_BYTES = 500  # For each sample: noise, outputs, targets and its places in minibatches.
@@ -45,9 +45,9 @@ class EngineSpec:
     def architecture(self) -> Architecture:
         return self.network or find_architecture(self.config, self.envs.spaces)
 
-    @cached_property
+    @property
     def costs(self) -> Costs:
-        return count_costs(self.architecture)
+        return self.architecture.costs
 
     @cached_property
     def algorithm(self) -> Algorithm[Any]:

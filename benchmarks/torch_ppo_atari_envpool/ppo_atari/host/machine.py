@@ -14,6 +14,8 @@ import psutil
 from ppo_atari.results.records import Machine
 from ppo_atari.version import __version__
 
+_TUNING = ("OMP_", "MKL_", "CUDA_", "NCCL_", "GLOO_", "HIP_", "MIOPEN_", "MILABENCH_CPU_")
+
 
 def describe_machine(accelerator: str | None = None) -> Machine:
     return Machine(
@@ -40,6 +42,11 @@ def installed_versions() -> dict[str, str]:
 
 def slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
+
+
+def variables_to_store(names: Iterable[str]) -> dict[str, str | None]:
+    """With a value only for those that tune a library. Any other may be a secret."""
+    return {name: os.environ.get(name) if name.startswith(_TUNING) else None for name in names}
 
 
 def _cpu_model() -> str:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,10 @@ class Architecture:
     is_custom: bool = False
     takes_channels_last: bool = True
     """False for a module that works only on contiguous tensors, as `view` does."""
+
+    @cached_property
+    def costs(self) -> "Costs":
+        return count_costs(self)
 
     def initial(self, seed: int) -> nn.Module:
         """torch's global generator is left as it was."""

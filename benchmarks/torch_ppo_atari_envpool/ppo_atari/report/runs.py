@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from ppo_atari.errors import ERROR_PREFIX, STOP_SIGNALS, Refused
 from ppo_atari.results.output_folder import OutputFolder, read_output_folder
-from ppo_atari.results.records import RESULT_FILE, SWEEP_FILE, RunRecord
+from ppo_atari.results.records import RESULT_FILE, SWEEP_FILE, StoredResult
 from ppo_atari.runtime.launch_protocol import unchanged_name
 from ppo_atari.util.files import parsed, read_json_lines
 from ppo_atari.util.schema import Range
@@ -238,7 +238,7 @@ def _failure(process: Process, log: DataLog) -> Failure | None:
     return told if process.rates else Failure("it gave no rate")
 
 
-def _failure_in(result: RunRecord) -> Failure | None:
+def _failure_in(result: StoredResult) -> Failure | None:
     if result.status == "ok":
         return None
     if result.status == "running":

@@ -31,7 +31,7 @@ from ppo_atari.results.records import (
     Limit,
     SelfCheckOutcome,
     Target,
-    excess,
+    merged_checks,
 )
 from ppo_atari.util.schema import to_json
 
@@ -279,20 +279,8 @@ def _waiting(run: Run) -> Waiting | None:
 
 
 def _self_check(run: Run) -> SelfCheckOutcome | None:
-    """The processes' checks as one, with each tensor's largest error."""
     checks = [output.result.self_check for output in run.outputs if output.result.self_check]
-    if not checks:
-        return None
-    errors: dict[str, float | None] = {}
-    for check in checks:
-        for tensor, error in check.errors.items():
-            errors[tensor] = max(error, errors.get(tensor, 0.0), key=lambda one: excess(one, 1))
-    return SelfCheckOutcome(
-        passed=all(check.passed for check in checks),
-        checked=min((check.checked for check in checks), key=len),
-        errors=errors,
-        tolerances={name: most for check in checks for name, most in check.tolerances.items()},
-    )
+    return merged_checks(checks, min((check.checked for check in checks), key=len, default=[]))
 
 
 def _summarise_process(process: Process) -> ProcessSummary:

@@ -92,6 +92,9 @@ class Evaluation:
     """How many of the games were cut short by the time limit."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The game's protocol, its time limit, and how the actions were chosen."""
+    file: str | None = None
+    steps: int | None = None
+    """The file whose weights played, and the steps that they were trained for, if it says."""
 
     @property
     def mean(self) -> float:

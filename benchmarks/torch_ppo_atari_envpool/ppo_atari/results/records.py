@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from ppo_atari.util.text import counted, figure
 SCHEMA = 1
 
 RESULT_FILE, ITERATIONS_FILE, EPISODES_FILE = "result.json", "iterations.jsonl", "episodes.jsonl"
+PARTS_FILE = "parts.jsonl"
 MODEL_FILE, CHECKPOINT_FILE, VIDEO_FILE = "model.pt", "checkpoint.pt", "game.mp4"
 SWEEP_FILE, SWEEP_PLOT_FILE = "sweep.json", "sweep.png"
 
@@ -112,8 +114,8 @@ class RunCounters:
         scores = self.recent_scores + [episode.score for episode in episodes]
         self.recent_scores = scores[-RECENT_GAMES:]
 
-    def note_target(self, target: float | None) -> None:
-        if target is None or self.target_steps is not None:
+    def note_target(self, target: float) -> None:
+        if self.target_steps is not None:
             return
         if (
             len(self.recent_scores) == RECENT_GAMES
@@ -253,52 +255,43 @@ class EarlierRates:
         )
 
 
-@dataclass
-class RunRecord:
-    """All of result.json but the flags."""
+@dataclass(kw_only=True)
+class Outcome:
+    """What is stored both of one part of a run, and of the whole run."""
 
+    config: dict[str, Any]
+    """Each flag by its name."""
     resources: Resources
     machine: Machine = field(default_factory=Machine)
     versions: dict[str, str] = field(default_factory=dict)
+    slurm_job: str | None = None
+    started_at: str | None = None
+    flop_per_step: int | None = None
+    workload_changes: dict[str, list[Any]] = field(default_factory=dict)
+    """By flag: the named workload's own value, and the one that ran."""
+    earlier_lengths: list[int] = field(default_factory=list)
+    """In steps, if a resume has lengthened the run."""
+    earlier_rates: list[EarlierRates] = field(default_factory=list)
+    limit: Limit | None = None
+    contention: Contention | None = None
+    energy: Energy | None = None
+    gpus: list[GpuHealth] = field(default_factory=list)
+    """One for each rank."""
+    self_check: SelfCheckOutcome | None = None
     status: Status = "running"
     error: str | None = None
     diverged: bool = False
     """Whether it failed because its weights went wrong."""
+
+
+@dataclass(kw_only=True)
+class StoredResult(Outcome):
     steps: int = 0
     seconds: float = 0.0
     rates: int = 0
     steps_per_second: float | None = None
     recent_return: float | None = None
     target: Target | None = None
-    limit: Limit | None = None
-    contention: Contention | None = None
-    self_check: SelfCheckOutcome | None = None
-    flop_per_step: int | None = None
-    earlier_rates: list[EarlierRates] = field(default_factory=list)
-    workload_changes: dict[str, list[Any]] = field(default_factory=dict)
-    """By flag: the named workload's own value, and the one that ran."""
-    energy: Energy | None = None
-    gpus: list[GpuHealth] = field(default_factory=list)
-    """One for each rank."""
-    slurm_job: str | None = None
-    earlier_lengths: list[int] = field(default_factory=list)
-    """In steps, if a resume has lengthened the run."""
-
-    def count(self, counters: RunCounters, target_return: float | None) -> None:
-        self.steps, self.seconds, self.rates = counters.steps, counters.seconds, counters.rates
-        self.steps_per_second, self.recent_return = (
-            counters.steps_per_second,
-            counters.recent_return,
-        )
-        if target_return is not None:
-            steps, seconds = counters.target_steps, counters.target_seconds
-            self.target = Target(target_return, steps is not None, steps, seconds)
-
-
-@dataclass(kw_only=True)
-class StoredResult(RunRecord):
-    config: dict[str, Any]
-    """Each flag by its name."""
 
     def exported(self, folder: Path | None) -> "Result":
         return Result(folder, **to_json(self))
@@ -333,6 +326,7 @@ class Result:
     gpus: list[dict[str, Any]] = field(default_factory=list)
     slurm_job: str | None = None
     earlier_lengths: list[int] = field(default_factory=list)
+    started_at: str | None = None
 
     def as_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)
@@ -345,3 +339,16 @@ def excess(error: float | None, tolerance: float) -> float:
     if error is None or (error and not tolerance):
         return math.inf
     return error and error / tolerance
+
+
+def merged_checks(
+    checks: Sequence[SelfCheckOutcome], checked: list[str]
+) -> SelfCheckOutcome | None:
+    """Several as one, with each tensor's largest error."""
+    errors: dict[str, float | None] = {}
+    for check in checks:
+        for tensor, error in check.errors.items():
+            errors[tensor] = max(error, errors.get(tensor, 0.0), key=lambda one: excess(one, 1))
+    tolerances = {name: most for check in checks for name, most in check.tolerances.items()}
+    passed = all(check.passed for check in checks)
+    return SelfCheckOutcome(passed, checked, errors, tolerances) if checks else None

@@ -54,7 +54,10 @@ class LauncherInfo:
     workload_flags: list[str] | None = None
     """The named workload's own, so that the result can say what the user changed."""
     launcher_pid: int | None = None
-    """A process whose end also ends this one."""
+    torchrun_pid: int | None = None
+    """The end of either of these processes also ends this one."""
+    variables: list[str] = field(default_factory=list)
+    """The names in the workload's `env:`."""
     warnings: list[str] = field(default_factory=list)
     """About the launcher's settings that cannot be honoured."""
     shows_progress: bool = False

@@ -68,7 +68,7 @@ def _from_torchrun(environ: Mapping[str, str]) -> dict[str, Any]:
         "device": None,
         "devices": devices,
         "meeting": None,
-        "launcher_pid": os.getppid(),
+        "torchrun_pid": os.getppid(),
     }
 
 

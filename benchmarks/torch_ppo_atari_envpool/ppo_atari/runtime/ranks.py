@@ -23,7 +23,8 @@ from torch import Tensor
 from ppo_atari.errors import Interrupted, Refused, RunFailed
 from ppo_atari.runtime.device import DeviceSpan, identity, is_accelerator, name_of
 from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.stopping import StopRequest, WaitWatch
+from ppo_atari.runtime.stopping import PATIENCE_SECONDS, StopRequest, WaitWatch
+from ppo_atari.util.threads import start_thread
 
 T = TypeVar("T")
 
@@ -206,9 +207,13 @@ def join_ranks(
         except Interrupted as interruption:
             if not group.agreed_to_stop:
                 group.stop_all(interruption.signal_number)
-            raise
-        finally:
             dist.destroy_process_group()
+            raise
+        except BaseException:
+            # With NCCL this is a collective, which a rank that fails alone would wait in for ever.
+            start_thread(dist.destroy_process_group).join(PATIENCE_SECONDS)
+            raise
+        dist.destroy_process_group()
 
 
 def _meet(

@@ -4,7 +4,7 @@ import io
 import pickle
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,6 +32,8 @@ class Model:
     config: Config
     spaces: Spaces
     weights: Weights
+    steps: int | None = None
+    """Those that it was trained for. Earlier releases did not store them with a model."""
 
     def network(self, custom: NetworkFactory | None, path: Path) -> nn.Module:
         """`custom` is needed for a caller's own network, since a file holds no code."""
@@ -54,7 +56,7 @@ class Checkpoint:
 
     @property
     def model(self) -> Model:
-        return Model(self.config, self.spaces, self.engine.weights)
+        return Model(self.config, self.spaces, self.engine.weights, self.counters.steps)
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class _StoredModel:
     frame_shape: list[int]
     actions: int
     weights: Weights
+    steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,11 @@ def checkpoint_bytes(checkpoint: Checkpoint) -> memoryview:
 
 def load_model(path: Path) -> Model:
     """From either kind of file."""
-    return _model(_load(path), path)
+    content = _load(path)
+    model = _model(content, path)
+    if "tally" not in content:
+        return model
+    return replace(model, steps=parsed(content, _StoredProgress, path).counters.steps)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
@@ -112,7 +119,9 @@ def load_checkpoint(path: Path) -> Checkpoint:
 
 def _encoded(model: Model, more: dict[str, Any]) -> memoryview:
     frame_shape = [int(side) for side in model.spaces.frame_shape]
-    stored = _StoredModel(model.config, frame_shape, model.spaces.actions, model.weights)
+    stored = _StoredModel(
+        model.config, frame_shape, model.spaces.actions, model.weights, model.steps
+    )
     buffer = io.BytesIO()
     torch.save({"format": FORMAT, "version": VERSION} | to_json(stored) | more, buffer)
     return buffer.getbuffer()
@@ -147,7 +156,12 @@ def _model(content: dict[str, Any], path: Path) -> Model:
     if len(stored.frame_shape) != 3:
         raise Refused(f"{path} is damaged: its frames have the shape {stored.frame_shape}")
     channels, height, width = stored.frame_shape
-    model = Model(stored.config, Spaces((channels, height, width), stored.actions), stored.weights)
+    model = Model(
+        stored.config,
+        Spaces((channels, height, width), stored.actions),
+        stored.weights,
+        stored.steps,
+    )
     _check_finite(model.weights, path)
     if model.config.network in NETWORKS:
         architecture = find_architecture(model.config, model.spaces)

@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
 from ppo_atari.errors import RunFailed
 from ppo_atari.results.records import Iteration
-from ppo_atari.training.state import LiveRun, Observer
+from ppo_atari.training.state import Observer, RunState
 from ppo_atari.util import extras
 
 _LOSS_TAGS = {
@@ -42,26 +42,35 @@ def scalars(iteration: Iteration) -> Iterator[tuple[int, dict[str, float]]]:
     yield iteration.total_steps, values
 
 
-# TensorBoard's event records, as bytes.
-#
-# SummaryWriter writes from a thread of its own into a new file each time. That hides a full disk,
-# and a resumed run could not cut the file back to its checkpoint.
+# TensorBoard's event records, as bytes. SummaryWriter's own thread would hide a full disk.
 
 
-EVENTS_FILE = "events.out.tfevents.0.ppo_atari"
+def events_file(part: int) -> str:
+    """One for each part, in order: a TensorBoard that is open cannot follow a file that shrinks."""
+    return "events.out.tfevents.0.ppo_atari" + (f".{part:06}" if part else "")
 
 
-def encoded_events(iteration: Iteration, with_header: bool) -> bytes:
-    events = [Event(file_version="brain.Event:2")] if with_header else []
+def first_events(steps_done: int) -> bytes:
+    """The start tells TensorBoard to drop what an earlier part logged after its checkpoint."""
+    start = Event(step=steps_done + 1, session_log=SessionLog(status=SessionLog.START))
+    return _encoded([Event(file_version="brain.Event:2"), start])
+
+
+def events_of(iteration: Iteration) -> bytes:
+    events = []
     for step, values in scalars(iteration):
         entries = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
         events.append(Event(step=step, summary=Summary(value=entries)))
+    return _encoded(events)
+
+
+def _encoded(events: list[Event]) -> bytes:
     records = io.BytesIO()
     for event in events:
         event.wall_time = time.time()
         content = event.SerializeToString()
-        for part in (struct.pack("<Q", len(content)), content):
-            records.write(part + struct.pack("<I", masked_crc32c(part)))
+        for piece in (struct.pack("<Q", len(content)), content):
+            records.write(piece + struct.pack("<I", masked_crc32c(piece)))
     return records.getvalue()
 
 
@@ -72,14 +81,16 @@ class WeightsAndBiases(Observer):
     def __init__(self) -> None:
         self._tracker: Any = None
 
-    def start(self, run: LiveRun) -> None:
+    def start(self, run: RunState) -> None:
         wandb, config = extras.require("wandb", "--track"), run.config
         try:
             self._tracker = wandb.init(
                 project=config.wandb_project_name,
                 entity=config.wandb_entity,
                 name=f"{config.env_id}__{config.exp_name}__{config.seed}",
-                config=run.as_result().config,
+                id=run.part.run,
+                resume="allow",
+                config=run.part.config,
                 dir=run.folder,
                 settings=wandb.Settings(console="off"),
             )
@@ -93,7 +104,7 @@ class WeightsAndBiases(Observer):
         for step, values in scalars(iteration):
             self._tracker.log(values | {"global_step": step})
 
-    def finish(self, run: LiveRun) -> None:
+    def finish(self, run: RunState) -> None:
         tracker, self._tracker = self._tracker, None
         if tracker:
-            tracker.finish(exit_code=0 if run.record.status == "ok" else 1)
+            tracker.finish(exit_code=0 if run.part.status == "ok" else 1)

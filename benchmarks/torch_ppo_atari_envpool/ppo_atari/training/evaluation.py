@@ -38,7 +38,7 @@ Policy = Callable[[Frames], NDArray[np.int64]]
 def evaluate(
     options: EvalConfig, custom: EnvFactory | None, network: NetworkFactory | None, check: Check
 ) -> Evaluation:
-    model = load_model(_newest_file(options.checkpoint))
+    file, model = _most_trained(options.checkpoint)
     steps = options.max_episode_steps or model.config.max_episode_steps
     config = Config(
         env_id=model.config.env_id,
@@ -72,12 +72,14 @@ def evaluate(
         truncated=sum(game.truncated for game in games),
         settings={name: getattr(config, name) for name in (*PROTOCOL, "max_episode_steps")}
         | {"seed": options.seed, "greedy": options.greedy},
+        file=str(file),
+        steps=model.steps,
     )
 
 
 def load_policy(path: Path, custom: NetworkFactory | None) -> nn.Module:
     with torch_settings(Config(), torch.device("cpu"), torch.get_num_threads()):
-        return load_model(_newest_file(path)).network(custom, path).eval()
+        return _most_trained(path)[1].network(custom, path).eval()
 
 
 def record_game(
@@ -140,9 +142,10 @@ def _save_video(path: Path, content: bytes) -> None:
     write_whole(path, content)
 
 
-def _newest_file(path: Path) -> Path:
+def _most_trained(path: Path) -> tuple[Path, Model]:
+    """A run that was lengthened and then interrupted has a model that is behind its checkpoint."""
     if not path.is_dir():
-        return path
+        return path, load_model(path)
     names = (MODEL_FILE, CHECKPOINT_FILE)
     saved = [file for name in names if (file := path / name).exists()]
     saved = saved or [
@@ -152,7 +155,7 @@ def _newest_file(path: Path) -> Path:
         raise Refused(f"{path} holds neither {MODEL_FILE} nor {CHECKPOINT_FILE}: give such a file")
     if len(folders := sorted({file.parent for file in saved})) > 1:
         raise Refused(f"{path} holds {len(folders)} models: give one, such as {folders[0]}")
-    return max(saved, key=lambda file: file.stat().st_mtime)
+    return max(((file, load_model(file)) for file in saved), key=lambda both: both[1].steps or -1)
 
 
 # The first env's screen as an MP4 file.

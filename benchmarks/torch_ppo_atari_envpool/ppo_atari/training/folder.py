@@ -1,47 +1,96 @@
-"""A run's output folder: result.json, the two logs and TensorBoard's events."""
+"""Opening a run's folder: what it holds, and the flags given, decide how the run goes on.
 
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
-from functools import partial
+Every rank reads it and decides alike, since the first writes nothing until the others have joined.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from ppo_atari.config import Config
-from ppo_atari.engines.base import Engine, EngineSpec
-from ppo_atari.errors import Diverged, Interrupted, Refused, RunFailed
-from ppo_atari.host.limits import FLAGS_TO_LOWER
+from ppo_atari.config import Config, ResolvedConfig
+from ppo_atari.config.config import minibatches_nearest
+from ppo_atari.config.flags import FREE_ON_RESUME, Hides, Needs, Role, default_values, flags_marked
+from ppo_atari.config.options import as_typed, describe, flag
+from ppo_atari.envs.atari import resolve_game
+from ppo_atari.errors import Refused
+from ppo_atari.results.output_folder import read_result
+from ppo_atari.results.parts import Part, read_parts, result_of
 from ppo_atari.results.records import (
     CHECKPOINT_FILE,
     EPISODES_FILE,
     ITERATIONS_FILE,
     MODEL_FILE,
+    PARTS_FILE,
     RESULT_FILE,
     VIDEO_FILE,
-    Iteration,
-    RunCounters,
+    StoredResult,
 )
-from ppo_atari.runtime.device import beside_other_work, is_out_of_memory, synchronize
 from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.stopping import Check, StopRequest
-from ppo_atari.training.checkpoint import Checkpoint, Model, checkpoint_bytes, model_bytes
-from ppo_atari.training.curves import EVENTS_FILE, WeightsAndBiases, encoded_events
-from ppo_atari.training.evaluation import record_game
-from ppo_atari.training.state import LiveRun, Observer
-from ppo_atari.util.files import (
-    LockedFolder,
-    Log,
-    WriteFailed,
-    default_parent,
-    json_bytes,
-    new_folder,
-    unwritable,
+from ppo_atari.training.checkpoint import Checkpoint, load_checkpoint
+from ppo_atari.util.files import LockedFolder, default_parent, json_bytes, new_folder, parsed
+
+log = logging.getLogger(__name__)
+
+_LENGTHS = ("num_iterations", "total_timesteps")
+_FILES = (
+    *(PARTS_FILE, RESULT_FILE, ITERATIONS_FILE, EPISODES_FILE),
+    *(CHECKPOINT_FILE, MODEL_FILE, VIDEO_FILE),
 )
 
-_REFRESH_SECONDS = 10
-LOGS = (ITERATIONS_FILE, EPISODES_FILE, EVENTS_FILE)
-_OUTPUTS = (RESULT_FILE, MODEL_FILE, CHECKPOINT_FILE, VIDEO_FILE)
+
+@dataclass
+class OpenRun:
+    """A fresh run is one that has neither parts nor a checkpoint."""
+
+    config: Config
+    """The flags to go on with."""
+    parts: list[Part] = field(default_factory=list)
+    checkpoint: Checkpoint | None = None
+    finished: StoredResult | None = None
+    """Its result, if nothing at all is left to do."""
+    lock: LockedFolder | None = None
+    closing: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def has_training_left(self) -> bool:
+        if self.checkpoint is None:
+            return True
+        counters = self.checkpoint.counters
+        has_reached_target = counters.target_steps is not None and counters.rates > 0
+        return not has_reached_target and counters.iterations < (self.config.num_iterations or 0)
+
+    def claim(self, path: Path) -> LockedFolder:
+        """A new folder is made only now, so that flags which are refused leave none behind."""
+        lock = self.lock or self.closing.enter_context(closing(LockedFolder(path, "--output-dir")))
+        held = [path / name for name in _FILES] + list(path.glob(f"D*/{RESULT_FILE}"))
+        if not (self.parts or self.checkpoint) and any(file.exists() for file in held):
+            advice = ", or continue it with --resume" if (path / CHECKPOINT_FILE).exists() else ""
+            raise Refused(
+                f"--output-dir {path} already holds a result: choose another folder{advice}"
+            )
+        return lock
+
+
+@contextmanager
+def open_run(config: Config, launcher: LauncherInfo) -> Iterator[OpenRun]:
+    """It locks before it reads, so that no other process can move the run on in between."""
+    run = OpenRun(config)
+    with run.closing:
+        if config.resume or config.auto_resume:
+            path = _folder_to_continue(config, launcher)
+            if launcher.rank == 0 and path.is_dir():
+                lock = LockedFolder(path, _asked_by(config))
+                run.lock = run.closing.enter_context(closing(lock))
+            run.parts = read_parts(path)
+            _refuse_if_it_went_wrong(run.parts, path)
+            if config.resume or (path / CHECKPOINT_FILE).exists():
+                _from_its_checkpoint(run, path, launcher)
+            else:
+                _without_a_checkpoint(run, path)
+        yield run
 
 
 def choose_folder(config: Config, launcher: LauncherInfo) -> Path:
@@ -54,212 +103,197 @@ def choose_folder(config: Config, launcher: LauncherInfo) -> Path:
     return Path(asked, "" if launcher.device is None else f"D{launcher.device}").absolute()
 
 
-class Folder(Observer):
-    """A resumed run gives `kept`, the bytes of each log when its checkpoint was taken."""
-
-    def __init__(self, path: Path, run: LiveRun, kept: Mapping[str, int] | None = None) -> None:
-        self.path, self._run = path, run
-        self._logs: list[Log] = []
-        with ExitStack() as stack:
-            self._folder = stack.enter_context(closing(LockedFolder(path, "--output-dir")))
-            try:
-                if kept is None:
-                    _refuse_if_used(path)
-                self._write_result(durable=True)
-                self._logs = [
-                    stack.enter_context(closing(Log(path / name, (kept or {}).get(name, 0))))
-                    for name in LOGS
-                ]
-            except OSError as error:
-                raise unwritable("--output-dir", path, error) from None
-            self.close = stack.pop_all().close
-
-    def start(self, run: LiveRun) -> None:
-        self._write_result(durable=False)
-
-    def iteration(self, iteration: Iteration) -> None:
-        self._folder.verify(self._logs)
-        iterations, episodes, events = self._logs
-        episodes.append_json(*(episode.as_json() for episode in iteration.episodes))
-        iterations.append_json(iteration.as_json())
-        events.append(encoded_events(iteration, with_header=events.size == 0))
-        if time.perf_counter() > self._written + _REFRESH_SECONDS:
-            self._write_result(durable=False)
-
-    def finish(self, run: LiveRun) -> None:
-        if run.record.status == "ok":
-            self._folder.verify(self._logs)
-            self.sync()
-        self._write_result(durable=True)
-
-    def write(self, name: str, content: bytes | memoryview, durable: bool = True) -> None:
-        # Without locks, another run can have started in a folder that was emptied under us.
-        if self._folder.is_at_its_path() and any(log.was_replaced() for log in self._logs):
-            self._folder.verify(self._logs)
-        self._folder.write(name, content, durable)
-
-    def log_sizes(self) -> dict[str, int]:
-        return {log.path.name: log.size for log in self._logs}
-
-    def sync(self) -> None:
-        for log in self._logs:
-            log.sync()
-
-    def _write_result(self, durable: bool) -> None:
-        self.write(RESULT_FILE, json_bytes(self._run.as_result().as_json()), durable)
-        self._written = time.perf_counter()
+def _asked_by(config: Config) -> str:
+    return "--resume" if config.resume else "--auto-resume"
 
 
-def _refuse_if_used(path: Path) -> None:
-    held = [path / name for name in (*_OUTPUTS, *LOGS)] + list(path.glob(f"D*/{_OUTPUTS[0]}"))
-    if any(file.exists() for file in held):
-        advice = ", or continue it with --resume" if (path / CHECKPOINT_FILE).exists() else ""
-        raise Refused(f"--output-dir {path} already holds a result: choose another folder{advice}")
+def _folder_to_continue(config: Config, launcher: LauncherInfo) -> Path:
+    if launcher.meeting and len(launcher.devices) > 1:
+        raise Refused(f"{_asked_by(config)} continues one process: use `ppo-atari train` for each")
+    if not (path := config.resume):
+        return choose_folder(config, launcher)
+    if path.name == CHECKPOINT_FILE and not path.is_dir():
+        path = path.parent
+    if (other := config.output_dir) and other.resolve() != path.resolve():
+        raise Refused(f"--output-dir {other}: a resumed run stays in {path}; drop the flag")
+    return path
 
 
-# All that a run keeps: its observers, its checkpoints, its model, and how it ended.
-
-
-SECONDS_BETWEEN_CHECKPOINTS = 600  # Unless --checkpoint-every is given.
-
-
-class Recorder:
-    """On any rank but the first it only keeps the record up to date.
-
-    It holds a snapshot of the last finished iteration's state, because a signal can come in the
-    middle of an update, and the run does not wait for that to end.
-    """
-
-    def __init__(
-        self,
-        run: LiveRun,
-        spec: EngineSpec,
-        counters: RunCounters,
-        observers: Sequence[Observer],
-        resumed: Checkpoint | None,
-    ) -> None:
-        self.run, self.counters, self._spec = run, counters, spec
-        self._unsaved: Callable[[], Checkpoint] | None = None
-        self._saved_at = time.perf_counter()
-        self._has_ended = False
-        self._lock = threading.RLock()  # Another thread ends a run that is stuck.
-        run.record.count(counters, run.config.target_return)
-        kept = resumed.log_sizes if resumed else None
-        self._folder = Folder(run.folder, run, kept) if run.folder else None
-        tracking = [WeightsAndBiases()] if run.config.track else []
-        self._observers = [self._folder, *tracking, *observers] if self._folder else []
-
-    def start(self, engine: Engine) -> None:
-        resources = self.run.record.resources
-        resources.env_pools = len(engine.pools)
-        resources.env_threads, resources.torch_threads = engine.env_threads, engine.torch_threads
-        with self._lock:
-            for observer in self._observers:
-                observer.start(self.run)
-            # Saving now makes a run resumable from its first moment, and counts the restart.
-            self._take_snapshot(engine)
-            self._save_checkpoint()
-
-    def follow(self, iterations: Iterable[Iteration], engine: Engine) -> None:
-        config = self.run.config
-        for iteration in iterations:
-            with self._lock:
-                self.run.record.count(self.counters, config.target_return)
-                for observer in self._observers:
-                    observer.iteration(iteration)
-                self._take_snapshot(engine)
-                if self._checkpoint_is_due():
-                    self._save_checkpoint()
-
-    def save_final(self, engine: Engine) -> None:
-        if self._folder:
-            self._model = Model(self._spec.config, self._spec.envs.spaces, engine.state().weights)
-            with self._lock:
-                self._save_checkpoint()
-                self._folder.write(MODEL_FILE, model_bytes(self._model))
-
-    def save_video(self, check: Check) -> None:
-        if self._folder:
-            record_game(
-                self._model,
-                self._spec.architecture.with_weights(self._model.weights),
-                self._spec.device,
-                partial(self._folder.write, VIDEO_FILE),
-                check,
+def _refuse_if_it_went_wrong(parts: list[Part], path: Path) -> None:
+    for part in parts:
+        if part.went_wrong:
+            raise Refused(
+                f"{path} cannot be continued, because it failed: {part.error}. To go on from its "
+                f"weights all the same, copy its {CHECKPOINT_FILE} to a new folder and resume that"
             )
 
-    @contextmanager
-    def ending(self, stop: StopRequest) -> Iterator[None]:
-        """Only a run that got through everything, its last write included, ends `ok`."""
-        stop.last_words = self._end_for_good
+
+def _from_its_checkpoint(run: OpenRun, path: Path, launcher: LauncherInfo) -> None:
+    if not (path / CHECKPOINT_FILE).exists():
+        raise Refused(
+            f"--resume {path} holds no {CHECKPOINT_FILE}: give the output folder of a run that "
+            "saved one, which --checkpoint-every 0 does not"
+        )
+    run.checkpoint = checkpoint = load_checkpoint(path / CHECKPOINT_FILE)
+    if checkpoint.world_size != launcher.world_size:
+        raise Refused(
+            f"--resume {path} was trained by {checkpoint.world_size} rank(s), not "
+            f"{launcher.world_size}: start as many, with torchrun if there are several"
+        )
+    run.config = replace(
+        _continued(run.config, checkpoint, run.parts), resume=path, output_dir=path
+    )
+    if run.has_training_left:
+        return
+    if not run.parts:
+        raise Refused(
+            f"--resume {path} has nothing left to train, and no {RESULT_FILE} to go with its "
+            "checkpoint: `ppo-atari eval` plays its policy"
+        )
+    wanted = [MODEL_FILE, *[VIDEO_FILE] * run.config.capture_video]
+    if run.parts[-1].status == "ok" and all((path / name).exists() for name in wanted):
+        run.finished = _final_result(run, path)
+
+
+def _without_a_checkpoint(run: OpenRun, path: Path) -> None:
+    """Under --auto-resume: the run is new, never got to its first iteration, or kept none."""
+    if run.parts and (last := run.parts[-1]).status == "ok":
+        saved = parsed(last.config, Config, path)
         try:
-            with _explained_failures():
-                yield
-                stop.check()
-                with self._lock:
-                    self.run.record.status = "ok"
-                    for observer in reversed(self._observers):  # The folder says `ok` last.
-                        observer.finish(self.run)
-                    self._has_ended = True
-        except BaseException as error:
-            with self._lock:
-                self._end_badly(error)
-            raise
+            _refuse_conflicts(run.config, run.config.given, saved, last.resources.world_size)
+            _refuse_dropped_flags(run.config, run.parts)
+        except Refused:
+            raise Refused(
+                f"--output-dir {path} holds a finished run with other flags, and no checkpoint: "
+                "choose another folder"
+            ) from None
+        run.config, run.finished = replace(run.config, output_dir=path), _final_result(run, path)
+        return
+    has_logged = (path / ITERATIONS_FILE).exists() and (path / ITERATIONS_FILE).stat().st_size
+    if has_logged or any(part.counters.steps for part in run.parts):
+        run.parts = []  # It cannot be continued, so `claim` will refuse to write over it.
+    # It needs checkpoints, whatever the workload says.
+    run.config = replace(run.config, checkpoint_every=run.config.checkpoint_every or None)
 
-    def close(self) -> None:
-        if self._folder:
-            self._folder.close()
 
-    def _end_for_good(self, interruption: Interrupted) -> None:
-        self._lock.acquire()  # The process is about to exit, and the work must write no more.
-        self._end_badly(interruption)
+def _final_result(run: OpenRun, path: Path) -> StoredResult:
+    """result.json is only a view, and is written again if a crash has spoilt it."""
+    if not (path / PARTS_FILE).exists():
+        return read_result(path)
+    result, file = result_of(run.parts), path / RESULT_FILE
+    content = json_bytes(result.exported(path).as_json())
+    if run.lock and not (file.exists() and file.read_bytes() == content):
+        run.lock.write(RESULT_FILE, content)
+    return result
 
-    def _end_badly(self, error: BaseException) -> None:
-        if self._has_ended:
-            return
-        self._has_ended, record = True, self.run.record
-        interrupted = isinstance(error, Interrupted | KeyboardInterrupt | SystemExit)
-        record.status = "interrupted" if interrupted else "failed"
-        record.error = str(error) or type(error).__name__
-        record.diverged = isinstance(error, Diverged)
-        if not record.diverged:
-            with suppress(OSError, RuntimeError, MemoryError):  # The device may be what failed.
-                self._save_checkpoint()
-        for observer in self._observers:
-            with suppress(OSError, RunFailed):
-                observer.finish(self.run)
 
-    def _take_snapshot(self, engine: Engine) -> None:
-        if not self._folder or self.run.config.checkpoint_every == 0:
-            return
-        spec, state = self._spec, engine.snapshot()
-        counters, log_sizes = replace(self.counters), self._folder.log_sizes()
-        synchronize(spec.device)  # Another stream will read it.
-        self._unsaved = lambda: Checkpoint(
-            spec.config, spec.envs.spaces, state(), counters, spec.ranks.count, log_sizes
+# The flags of a continued run.
+
+
+def learning_flags(config: Config) -> dict[str, Any]:
+    """Those that were given, of the flags that a resume may not change."""
+    names = {*flags_marked(Role.WORKLOAD, Role.LEARNING)}
+    return {name: value for name, value in config.given.items() if name in names}
+
+
+def _continued(config: Config, checkpoint: Checkpoint, parts: list[Part]) -> Config:
+    given, saved, ranks = config.given, checkpoint.config, checkpoint.world_size
+    asked = given.get("num_iterations") or _iterations_in(
+        given.get("total_timesteps", 0), saved, ranks
+    )
+    is_longer = asked > (saved.num_iterations or 0)
+    # A job's first command is still the one that is requeued after its run has been lengthened.
+    earlier = parts[-1].earlier_lengths if parts and config.auto_resume else []
+    if is_longer or asked in [_iterations_in(steps, saved, ranks) for steps in earlier]:
+        given = {name: value for name, value in given.items() if name not in _LENGTHS}
+    _refuse_conflicts(config, given, saved, ranks)
+    if not config.resume:
+        _refuse_dropped_flags(config, parts)
+
+    changes: dict[str, Any] = {"max_seconds": None} | (
+        {"num_iterations": asked} if is_longer else {}
+    )
+    if "device" in given or "cuda" in given:
+        changes |= {"device": None, "cuda": True, "cudagraphs": False}
+    if config.engine == "reference":
+        changes |= {name: getattr(Config, name) for name in flags_marked(Needs.FAST_ENGINE)}
+    changes |= {name: given[name] for name in flags_marked(*FREE_ON_RESUME) if name in given}
+    if changes.get("checkpoint_every") == 0:  # The one that is there must not fall behind the logs.
+        changes["checkpoint_every"] = None
+    return replace(saved, **changes)
+
+
+def _refuse_conflicts(config: Config, given: Mapping[str, Any], saved: Config, ranks: int) -> None:
+    conflicts = []
+    for name in flags_marked(Role.WORKLOAD, Role.LEARNING):
+        if name in given and not _agrees(name, given, saved, ranks):
+            had = "none" if getattr(saved, name) is None else getattr(saved, name)
+            had = f"--num-minibatches {saved.num_minibatches}" if name == "minibatch_size" else had
+            conflicts.append(f"{flag(name)} {given[name]} (the checkpoint has {had})")
+    if conflicts:
+        raise Refused(
+            f"{_asked_by(config)} conflicts with {', '.join(conflicts)}: drop what conflicts"
         )
 
-    def _checkpoint_is_due(self) -> bool:
-        if every := self.run.config.checkpoint_every:
-            return self.counters.iterations % every == 0
-        return time.perf_counter() >= self._saved_at + SECONDS_BETWEEN_CHECKPOINTS
 
-    def _save_checkpoint(self) -> None:
-        if self._folder and self._unsaved:
-            with beside_other_work(self._spec.device):
-                checkpoint = self._unsaved()
-            self._folder.sync()
-            self._folder.write(CHECKPOINT_FILE, checkpoint_bytes(checkpoint))
-            self._unsaved, self._saved_at = None, time.perf_counter()
+def _refuse_dropped_flags(config: Config, parts: list[Part]) -> None:
+    """Under --auto-resume a command says what a new run would be, so it must say it in full."""
+    first = next((part.given for part in reversed(parts) if part.given is not None), {})
+    given, defaults = config.given, default_values(config.algorithm)
+    replaced = flags_marked(*map(Hides, given))
+    if any(name in given for name in _LENGTHS):
+        replaced += _LENGTHS
+    dropped = [
+        as_typed(name, value)
+        for name, value in first.items()
+        if name not in (*given, *replaced) and value != defaults.get(name)
+    ]
+    if dropped:
+        raise Refused(
+            f"--auto-resume: this run was started with {', '.join(dropped)}, which is now left "
+            "out. Give it again, use --resume, or choose another --output-dir"
+        )
 
 
-@contextmanager
-def _explained_failures() -> Iterator[None]:
-    try:
-        yield
-    except WriteFailed as error:
-        raise RunFailed(str(error)) from error
-    except (MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise RunFailed(f"out of memory: {FLAGS_TO_LOWER}") from error
-        raise
+def _agrees(name: str, given: Mapping[str, Any], saved: Config, ranks: int) -> bool:
+    """Whether the flag, given at the start, could have led to the saved value."""
+    value = given[name]
+    if name == "minibatch_size":
+        batch_size = (saved.num_envs or 1) * saved.num_steps
+        return minibatches_nearest(batch_size, value) == saved.num_minibatches
+    is_hidden = any(given.get(hiding) for hiding in flags_marked(Hides(name)))
+    was_left_out = value is None and not describe(ResolvedConfig)[name].kind.optional
+    if is_hidden or was_left_out or value == getattr(saved, name):
+        return True
+    if name == "total_timesteps":
+        return _iterations_in(value, saved, ranks) == saved.num_iterations
+    return name == "env_id" and resolve_game(value, quiet=True) == saved.env_id
+
+
+def _iterations_in(steps: int, saved: Config, ranks: int) -> int:
+    return steps // ((saved.num_envs or 1) * saved.num_steps * ranks)
+
+
+def earlier_lengths(run: OpenRun, config: ResolvedConfig) -> list[int]:
+    """Those that the run had before. It says what a longer one does to the learning rate."""
+    lengths = run.parts[-1].earlier_lengths if run.parts else []
+    if (
+        run.checkpoint
+        and config.total_timesteps > (before := run.checkpoint.config).total_timesteps
+    ):
+        lengths = [*lengths, before.total_timesteps]
+        done = run.checkpoint.counters.iterations
+        grows = (
+            f"The run grows from {before.total_timesteps:,} to {config.total_timesteps:,} steps."
+        )
+        if config.anneal_lr:
+            log.warning(
+                "%s The learning rate is annealed over the new length, so it jumps from %.3g to "
+                "%.3g, and the run is not the same as one that had this length from the start.",
+                grows,
+                before.learning_rate * (1 - done / (before.num_iterations or 1)),
+                config.learning_rate_at(done + 1),
+            )
+        else:
+            log.info("%s The learning rate is not annealed, and stays as it is.", grows)
+    return sorted({steps for steps in lengths if steps < config.total_timesteps})

@@ -1,8 +1,11 @@
 """The one loop, which both engines plug into: its random numbers, its work and its clock."""
 
+import statistics
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +63,9 @@ class Seeds:
         return [(first + env) % _SEED_SPACE for env in range(self.num_envs)]
 
 
+_FIRST_GAMES = 3  # Of each env, after which the envs no longer end their games in step.
+
+
 class Work(NamedTuple):
     """One iteration's."""
 
@@ -83,6 +89,9 @@ class Loop:
         self._counters = counters
         self._first = counters.iterations
         self._out_of_time = False
+        self._last_scores: dict[int, deque[float]] = defaultdict(
+            partial(deque, maxlen=_FIRST_GAMES)
+        )
         # A resumed process is cold again, but the run must end with a rate.
         last_allowed = self._config.num_iterations - (0 if counters.rates else 1)
         self._last_warmup = min(self._first + self._config.warmup_iterations, last_allowed)
@@ -179,7 +188,7 @@ class Loop:
 
             phases["other"] = max(0.0, ended - started - sum(phases.values()))
             counters.add(steps, ended - started, warmup, episodes)
-            counters.note_target(self._config.target_return)
+            self._watch_the_target(episodes)
             yield Iteration(
                 iteration=counters.iterations,
                 steps=steps,
@@ -197,6 +206,22 @@ class Loop:
                 policy_lag=work.policy_lag,
                 learner_seconds=work.learner_seconds,
             )
+
+    def _watch_the_target(self, episodes: list[Episode]) -> None:
+        """All envs start together, also after a resume, so the first games to end are short ones.
+
+        Until that has worn off, the mean of each env's latest game must reach the target too.
+        """
+        if (target := self._config.target_return) is None:
+            return
+        for episode in episodes:
+            self._last_scores[episode.env].append(episode.score)
+        by_env = self._last_scores.values()
+        if len(by_env) == self._config.num_envs * self._ranks.count and (
+            min(map(len, by_env)) == _FIRST_GAMES
+            or statistics.fmean(scores[-1] for scores in by_env) >= target
+        ):
+            self._counters.note_target(target)
 
     def _has_stopped(self) -> bool:
         reached = self._counters.target_steps is not None and self._counters.rates > 0

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any
 
 import torch
@@ -20,23 +21,35 @@ from ppo_atari.errors import Diverged, Refused, RunFailed
 from ppo_atari.host import limits
 from ppo_atari.host.cpus import CpuBudget, LoadMeter, find_budget, pinned
 from ppo_atari.host.gpus import GpuMeter, open_sensors
-from ppo_atari.host.machine import describe_machine, installed_versions, slurm_job
+from ppo_atari.host.machine import (
+    describe_machine,
+    installed_versions,
+    slurm_job,
+    variables_to_store,
+)
 from ppo_atari.networks import find_architecture
-from ppo_atari.networks.base import Architecture, Costs, NetworkFactory, count_costs, forward
-from ppo_atari.results.records import Energy, Resources, Result, RunCounters, RunRecord
+from ppo_atari.networks.base import Architecture, Costs, NetworkFactory, forward
+from ppo_atari.results.parts import Part, carry_on
+from ppo_atari.results.records import Energy, Resources, Result
 from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.device import torch_settings, uuid_of
 from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.launcher import Siblings
 from ppo_atari.runtime.ranks import Ranks, join_ranks
 from ppo_atari.runtime.stopping import StopRequest
-from ppo_atari.training import limit, resume
+from ppo_atari.training import limit
 from ppo_atari.training.checkpoint import Checkpoint, check_state_fits
-from ppo_atari.training.folder import Recorder, choose_folder
+from ppo_atari.training.folder import (
+    OpenRun,
+    choose_folder,
+    earlier_lengths,
+    learning_flags,
+    open_run,
+)
 from ppo_atari.training.loop import Loop, Seeds
-from ppo_atari.training.resume import carry_over, complete_run, has_nothing_left, start_or_continue
+from ppo_atari.training.recorder import Recorder
 from ppo_atari.training.self_check import SelfCheck
-from ppo_atari.training.state import LiveRun, Observer
+from ppo_atari.training.state import Observer, RunState
 from ppo_atari.util import extras
 from ppo_atari.util.text import counted
 from ppo_atari.version import __version__
@@ -60,61 +73,36 @@ class TrainingRequest:
 
 
 def train(request: TrainingRequest) -> Result:
-    config, launcher, resumed, ended = request.config, request.launcher, None, None
-    if config.auto_resume:
-        config, ended = start_or_continue(config, launcher)
-    if config.resume:
-        config, resumed = resume.continued(config, launcher)
-    config, envs = find_envs(config, request.custom_envs)
-    if resumed and resumed.spaces != envs.spaces:
-        raise Refused(f"the checkpoint is for {resumed.spaces}, and envs has {envs.spaces}")
-    if config.resume and resumed and has_nothing_left(resumed, config):
-        ended = complete_run(
-            config.resume, resumed, config, request.custom_network, launcher, request.stop.check
-        )
-    if ended:
-        for observer in request.observers if launcher.rank == 0 else ():
-            observer.already_finished(ended)
-        folder = None if launcher.rank else config.output_dir
-        return ended.exported(folder and folder.absolute())
-    device = devices.choose(config, launcher)
-    budget = find_budget(config.cpus, launcher.devices, launcher.local_index)
-    with (
-        pinned(budget.cpus),
-        torch_settings(config, device, budget.count),
-        join_ranks(launcher, device, request.stop, config.peer_timeout) as ranks,
-    ):
-        most_rates = None if resumed else request.most_rates
-        architecture = find_architecture(config, envs.spaces, request.custom_network)
-        if resumed:
-            check_state_fits(resumed.engine, architecture, config.resume)
-        costs, envs_follow_cpus = count_costs(architecture), config.num_envs is None
-        config = fit_to_machine(
-            config, architecture, costs, device, budget, launcher, ranks, most_rates
-        )
-        run, counters = _describe_run(config, device, budget, ranks, launcher), RunCounters()
-        run.record.resources.envs_follow_cpus = envs_follow_cpus
-        run.record.workload_changes = request.workload_changes
-        run.record.flop_per_step = costs.flop_per_step(config.update_epochs)
-        if resumed and run.folder:
-            counters = replace(resumed.counters, restarts=resumed.counters.restarts + 1)
-            carry_over(run.folder, run, counters)
-            resume.note_lengthening(resumed, run)
-        counters = ranks.from_first(counters)
-        seeds = Seeds(config.seed, config.num_envs, launcher.stream)
-        spec = EngineSpec(
-            config,
-            envs,
-            seeds.games(counters.restarts),
-            device,
-            budget.count,
-            ranks,
-            architecture,
-        )
-        recorder = Recorder(run, spec, counters, request.observers, resumed)
-        with closing(recorder), recorder.ending(request.stop):
-            _carry_out(request, spec, recorder, budget, seeds, resumed)
-        return run.as_result()
+    launcher = request.launcher
+    with open_run(request.config, launcher) as opened:
+        if result := opened.finished:
+            for observer in request.observers if launcher.rank == 0 else ():
+                observer.already_finished(result)
+            folder = None if launcher.rank else opened.config.output_dir
+            return result.exported(folder and folder.absolute())
+        config, envs = find_envs(opened.config, request.custom_envs)
+        if (saved := opened.checkpoint) and saved.spaces != envs.spaces:
+            raise Refused(f"the checkpoint is for {saved.spaces}, and envs has {envs.spaces}")
+        device = devices.choose(config, launcher)
+        budget = find_budget(config.cpus, launcher.devices, launcher.local_index)
+        with (
+            pinned(budget.cpus),
+            torch_settings(config, device, budget.count),
+            join_ranks(launcher, device, request.stop, config.peer_timeout) as ranks,
+        ):
+            network = find_architecture(config, envs.spaces, request.custom_network)
+            if saved:
+                check_state_fits(saved.engine, network, config.resume)
+            most_rates = None if saved else request.most_rates
+            config = fit_to_machine(config, network, device, budget, launcher, ranks, most_rates)
+            run = _add_a_part(request, opened, config, network, device, budget, ranks)
+            seeds = Seeds(config.seed, config.num_envs, launcher.stream)
+            games = seeds.games(run.part.counters.restarts)
+            spec = EngineSpec(run.config, envs, games, device, budget.count, ranks, network)
+            recorder = Recorder(run, spec, opened, request.observers)
+            with recorder.ending(request.stop):
+                _carry_out(request, spec, recorder, budget, seeds, saved)
+            return run.result.exported(run.folder)
 
 
 def _carry_out(
@@ -123,71 +111,96 @@ def _carry_out(
     recorder: Recorder,
     budget: CpuBudget,
     seeds: Seeds,
-    resumed: Checkpoint | None,
+    saved: Checkpoint | None,
 ) -> None:
-    record, counters, siblings = recorder.run.record, recorder.counters, request.siblings
+    """With nothing left to train, the loop has no iteration, and the ending is the same."""
+    part, siblings = recorder.run.part, request.siblings
     spec.ranks.check()
-    if spec.config.probe:
+    if spec.config.probe and part.trains:
         own = limit.measure(spec.config, spec.costs, spec.device, spec.cpu_budget, spec.ranks.check)
-        record.limit = limit.of_all_ranks(own, spec.ranks)
-    with (
-        closing(Meters(spec, budget, record)) as meters,
-        closing(build_engine(spec)) as engine,
-    ):
-        if resumed:
-            engine.load(resumed.engine)
+        part.limit = limit.of_all_ranks(own, spec.ranks)
+    with closing(Meters(spec, budget, part)) as meters, closing(build_engine(spec)) as engine:
+        if saved:
+            engine.load(saved.engine)
         start_equal(engine)
         recorder.start(engine)
         self_check = SelfCheck(engine, request.launcher.rank)
-        _check(self_check, "before", recorder.run)
+        if part.trains:
+            _check(self_check, "before", recorder)
 
-        loop = Loop(engine, seeds, counters)
-        recorder.follow(loop.warm_up(), engine)
+        loop = Loop(engine, seeds, part.counters)
+        recorder.follow(loop.warm_up(), engine, meters.read)
         siblings.wait_until_all_are_warm()
-        with meters.measuring(counters):
-            recorder.follow(loop.measure(), engine)
+        with meters.measuring():
+            recorder.follow(loop.measure(), engine, meters.read)
         check_still_equal(engine)
         recorder.save_final(engine)
         siblings.keep_busy_until_all_finish(loop.keep_busy)
-        _check(self_check, "after", recorder.run)
+        _check(self_check, "after", recorder)
     if spec.config.capture_video:
         recorder.save_video(request.stop.check)
 
 
-def _check(self_check: SelfCheck, moment: str, run: LiveRun) -> None:
-    if run.config.self_check:
+def _check(self_check: SelfCheck, moment: str, recorder: Recorder) -> None:
+    if recorder.run.config.self_check:
         try:
             self_check.run(moment)
         finally:
-            run.record.self_check = self_check.outcome()
+            recorder.run.part.self_check = self_check.outcome()
+        recorder.save_part()
 
 
-def _describe_run(
+def _add_a_part(
+    request: TrainingRequest,
+    opened: OpenRun,
     config: ResolvedConfig,
+    network: Architecture,
     device: torch.device,
     budget: CpuBudget,
     ranks: Ranks,
-    launcher: LauncherInfo,
-) -> LiveRun:
-    """The flags that were left to the machine are filled in."""
+) -> RunState:
+    """This process's, with the flags that were left to the machine filled in."""
+    launcher, saved = request.launcher, opened.checkpoint
+    previous = opened.parts[-1] if saved and opened.parts else None
     # The check has collectives, so one rank that asks for it decides for all.
     self_check = any(ranks.gather(config.asks_for_self_check(devices.is_accelerator(device))))
     folder = choose_folder(config, launcher) if launcher.rank == 0 else None
     config = replace(
         config, device=str(device), cpus=budget.count, self_check=self_check, output_dir=folder
     )
-    resources = Resources(
-        cpu_budget=budget.count,
-        cpu_source=budget.source,
-        cpu_reason=budget.reason,
-        cpus=budget.cpus,
-        cpus_shared=budget.shared,
-        device=str(device),
-        world_size=launcher.world_size,
+    envs_follow_cpus = opened.config.num_envs is None
+    if previous and previous.resources.cpu_budget == budget.count:
+        envs_follow_cpus = previous.resources.envs_follow_cpus
+    part = Part(
+        started_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        trains=opened.has_training_left,
+        config=config.as_json() | {"batch_size": config.batch_size},
+        given=None if saved else learning_flags(request.config),
+        workload_changes=previous.workload_changes if previous else request.workload_changes,
+        earlier_lengths=earlier_lengths(opened, config),
+        flop_per_step=network.costs.flop_per_step(config.update_epochs),
+        resources=Resources(
+            cpu_budget=budget.count,
+            cpu_source=budget.source,
+            cpu_reason=budget.reason,
+            cpus=budget.cpus,
+            cpus_shared=budget.shared,
+            envs_follow_cpus=envs_follow_cpus,
+            device=str(device),
+            world_size=launcher.world_size,
+        ),
+        machine=describe_machine(devices.name_of(device)),
+        versions=installed_versions(),
+        slurm_job=slurm_job(),
+        variables=variables_to_store(launcher.variables),
     )
-    machine = describe_machine(devices.name_of(device))
-    record = RunRecord(resources, machine, installed_versions(), slurm_job=slurm_job())
-    return LiveRun(config, record)
+    if saved:
+        part.counters = replace(saved.counters, restarts=saved.counters.restarts + 1)
+    if folder:
+        carry_on(part, opened.parts, folder)
+    part.counters, part.trains = ranks.from_first((part.counters, part.trains))
+    part.after_iteration = part.counters.iterations
+    return RunState(config, [*opened.parts, part])
 
 
 # Fitting a Config to the machine. Whatever cannot work is refused here, before an env is built.
@@ -196,7 +209,6 @@ def _describe_run(
 def fit_to_machine(
     config: Config,
     architecture: Architecture,
-    costs: Costs,
     device: torch.device,
     budget: CpuBudget,
     launcher: LauncherInfo,
@@ -210,6 +222,7 @@ def fit_to_machine(
     # Nodes may differ, and all ranks need the same number of envs.
     cpus, accelerated = min(ranks.gather(budget.count)), devices.is_accelerator(device)
 
+    costs = architecture.costs
     # Memory first: a batch that is far too large also leaves the run without an iteration.
     batch = config.batch_shape(cpus, accelerated)
     needed = ENGINES[config.engine].bytes_needed(config, batch, architecture.spaces, costs, device)
@@ -270,36 +283,42 @@ def _is_close(tensor: Tensor, first: Tensor) -> bool:
 
 
 class Meters:
-    """Whatever ends the run, the record gets the readings so far. Close it when the work ends."""
+    """Whatever ends the run, its part gets the readings so far. Close it when the work ends."""
 
-    def __init__(self, spec: EngineSpec, budget: CpuBudget, record: RunRecord) -> None:
-        self._ranks, self._budget, self._record = spec.ranks, budget, record
+    def __init__(self, spec: EngineSpec, budget: CpuBudget, part: Part) -> None:
+        self._ranks, self._budget, self._part = spec.ranks, budget, part
+        self._rates_before = part.counters.rates
+        self._load: LoadMeter | None = None
         self._gpu: GpuMeter | None = None
         stack = ExitStack()
         if uuid := uuid_of(spec.device):
             self._gpu = GpuMeter(stack.enter_context(open_sensors(uuid)), uuid)
-            stack.callback(self._note_own_health, self._gpu)
+        stack.callback(self.read)
         self.close = stack.close
 
+    def read(self) -> None:
+        """This rank's own. Only the first rank's part is stored, and its GPU is the first."""
+        if self._load and self._part.counters.rates > self._rates_before:
+            self._part.contention = self._load.read()
+        if self._gpu:
+            self._part.gpus[:1] = [self._gpu.health()]
+
     @contextmanager
-    def measuring(self, counters: RunCounters) -> Iterator[None]:
-        load, before, gpu = LoadMeter(self._budget), replace(counters), self._gpu
+    def measuring(self) -> Iterator[None]:
+        part, gpu = self._part, self._gpu
+        self._load, before = LoadMeter(self._budget), replace(part.counters)
         try:
             with gpu.measuring() if gpu else nullcontext():
                 yield
         finally:
-            if counters.rates > before.rates:
-                self._record.contention = load.read()
+            self.read()
+            self._load = None
         of_ranks = self._ranks.gather((gpu.mean_watts, gpu.health()) if gpu else (None, None))
-        self._record.gpus = [health for _, health in of_ranks if health]
+        part.gpus = [health for _, health in of_ranks if health]
         watts = [own for own, _ in of_ranks if own]
-        if len(watts) == len(of_ranks) and (steps := counters.steps - before.steps):
-            joules = sum(watts) * (counters.seconds - before.seconds)
-            self._record.energy = Energy(joules / steps, statistics.fmean(watts))
-
-    def _note_own_health(self, gpu: GpuMeter) -> None:
-        """Only the first rank's record is stored, and its GPU is the first."""
-        self._record.gpus[:1] = [gpu.health()]
+        if len(watts) == len(of_ranks) and (steps := part.counters.steps - before.steps):
+            joules = sum(watts) * (part.counters.seconds - before.seconds)
+            part.energy = Energy(joules / steps, statistics.fmean(watts))
 
 
 # Proof that a run could start: its plan, one pass of its network, and one step of its game.
@@ -311,9 +330,7 @@ def try_a_step(config: Config, launcher: LauncherInfo) -> str:
     device = devices.choose(config, launcher)
     budget = find_budget(config.cpus, launcher.devices, launcher.local_index)
     architecture = find_architecture(config, envs.spaces)
-    config = fit_to_machine(
-        config, architecture, count_costs(architecture), device, budget, launcher, Ranks()
-    )
+    config = fit_to_machine(config, architecture, device, budget, launcher, Ranks())
     pool = envs.open(slice(0, 1), [config.seed], threads=1)
     try:
         with torch_settings(config, device, budget.count):

@@ -1,39 +1,44 @@
-"""What follows a run, and what it is shown."""
+"""The state of a run that is going on, and what follows it."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from ppo_atari.config import ResolvedConfig
-from ppo_atari.results.records import Iteration, Result, RunRecord, StoredResult
+from ppo_atari.results.parts import Part, result_of
+from ppo_atari.results.records import Iteration, StoredResult
 
 
 @dataclass(frozen=True)
-class LiveRun:
+class RunState:
     config: ResolvedConfig
-    record: RunRecord
-    """It changes as the run goes on."""
+    parts: list[Part]
+
+    @property
+    def part(self) -> Part:
+        """This process's own, which alone may change. It holds the run's id and counters."""
+        return self.parts[-1]
 
     @property
     def folder(self) -> Path | None:
         """None on every rank but the first, which alone writes."""
         return self.config.output_dir
 
-    def as_result(self) -> Result:
-        flags = self.config.as_json() | {"batch_size": self.config.batch_size}
-        return StoredResult(config=flags, **vars(self.record)).exported(self.folder)
+    @property
+    def result(self) -> StoredResult:
+        return result_of(self.parts)
 
 
 class Observer:
     """Follows a run. `finish` comes however the run ends: also without `start`, or twice."""
 
-    def start(self, run: LiveRun) -> None:
+    def start(self, run: RunState) -> None:
         """The engine has been built."""
 
-    def already_finished(self, result: RunRecord) -> None:
-        """In place of all other calls: a resumed run had nothing left to train."""
+    def already_finished(self, result: StoredResult) -> None:
+        """In place of all other calls: a resumed run had nothing left to do."""
 
     def iteration(self, iteration: Iteration) -> None:
         pass
 
-    def finish(self, run: LiveRun) -> None:
+    def finish(self, run: RunState) -> None:
         pass

@@ -17,7 +17,7 @@ from ppo_atari.config.config import VoirOptions
 from ppo_atari.host.gpus import list_gpus
 from ppo_atari.results.records import Iteration
 from ppo_atari.runtime.launcher import read_launcher
-from ppo_atari.training.state import LiveRun, Observer
+from ppo_atari.training.state import Observer, RunState
 from ppo_atari.util.threads import start_thread
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class VoirEvents(Observer):
         self._has_gpu_readings = True
         self._output_told = False
 
-    def start(self, run: LiveRun) -> None:
+    def start(self, run: RunState) -> None:
         self._iterations = run.config.num_iterations
         self._tell_output(run)
         self._send(task="early_stop", progress=[0, self._iterations])
@@ -48,13 +48,13 @@ class VoirEvents(Observer):
         # milabench's dashboard draws its bar from the task of this name.
         self._send(task="early_stop", progress=[iteration.iteration, self._iterations])
 
-    def finish(self, run: LiveRun) -> None:
+    def finish(self, run: RunState) -> None:
         self._tell_output(run)
         self._finished.set()
         if self._monitor:
             self._monitor.join()
 
-    def _tell_output(self, run: LiveRun) -> None:
+    def _tell_output(self, run: RunState) -> None:
         """Relative to the run folder if it is inside, so that the folder can be moved."""
         if self._output_told or run.folder is None:
             return

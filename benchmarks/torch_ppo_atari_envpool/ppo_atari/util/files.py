@@ -159,37 +159,23 @@ def write_json(path: Path, value: Any, durable: bool = True) -> None:
     write_whole(path, json_bytes(value), durable)
 
 
+def json_lines(*values: Any) -> bytes:
+    return "".join(json_text(value) + "\n" for value in values).encode()
+
+
 def write_whole(path: Path, content: bytes | memoryview, durable: bool = True) -> None:
     """Replace the file at once, or not at all."""
     draft = path.with_name(f".{path.name}.new")
     with writing(path), ExitStack() as on_failure:
         on_failure.callback(draft.unlink, missing_ok=True)
         draft.unlink(missing_ok=True)
-        try:
-            _write_unnamed(draft, content, durable)
-        except OSError:  # NFS, for one, has no unnamed files. A real fault comes again here.
-            _write(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o666), content, durable)
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
         draft.replace(path)
         on_failure.pop_all()
-
-
-def _write_unnamed(path: Path, content: bytes | memoryview, durable: bool) -> None:
-    """The file gets a name only when it is whole, so even SIGKILL leaves no part of it."""
-    descriptor = os.open(path.parent, os.O_WRONLY | os.O_TMPFILE, 0o666)
-    try:
-        _write(os.dup(descriptor), content, durable)
-        # Only with a descriptor does Python call linkat, which follows the link in /proc.
-        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _write(descriptor: int, content: bytes | memoryview, durable: bool) -> None:
-    with os.fdopen(descriptor, "wb") as file:
-        file.write(content)
-        file.flush()
-        if durable:
-            os.fsync(descriptor)
 
 
 def is_open_as(path: Path, descriptor: int) -> bool:
@@ -201,12 +187,14 @@ def is_open_as(path: Path, descriptor: int) -> bool:
 
 
 class Log:
-    """A file that grows by whole records. What lies beyond its first `keep` bytes is dropped."""
+    """A file that grows by whole records. It keeps the whole lines of its first `keep` bytes."""
 
-    def __init__(self, path: Path, keep: int = 0) -> None:
+    def __init__(self, path: Path, keep: int | None = 0) -> None:
         self.path = path
-        self._file = path.open("ab", buffering=0)
-        self.size = min(keep, self._file.tell())
+        self._file = path.open("a+b", buffering=0)
+        end = self._file.tell() if keep is None else min(keep, self._file.tell())
+        start = max(0, end - MAX_DOCUMENT_BYTES)
+        self.size = start + os.pread(self._file.fileno(), end - start, start).rfind(b"\n") + 1
         self._file.truncate(self.size)
 
     def append(self, records: bytes) -> None:
@@ -219,9 +207,6 @@ class Log:
                 self._file.truncate(self.size)
             raise WriteFailed(error.errno, error.strerror, str(self.path)) from None
         self.size += len(records)
-
-    def append_json(self, *values: Any) -> None:
-        self.append("".join(json_text(value) + "\n" for value in values).encode())
 
     def sync(self) -> None:
         with writing(self.path):
