@@ -16,8 +16,8 @@ from ppo_atari.config.options import Count, Options
 from ppo_atari.errors import Refused
 from ppo_atari.host.machine import describe_machine, installed_versions
 from ppo_atari.results.records import Machine
-from ppo_atari.util.files import check_writable, parsed, read_json, write_json
-from ppo_atari.util.schema import to_json
+from ppo_atari.util.files import check_writable, read_json, write_json
+from ppo_atari.util.records import parsed, to_json
 
 from . import suites, tables
 from .command import run_command

@@ -16,7 +16,7 @@ from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Seeds
-from ppo_atari.util.schema import Range
+from ppo_atari.util.records import Range
 from ppo_atari.util.text import counted, table
 
 from . import free_device

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_atari.algorithms import ppo
-from ppo_atari.algorithms.base import PADDING, Algorithm, explained_variance, log_prob
+from ppo_atari.algorithms.base import PADDING, explained_variance, log_prob
 from ppo_atari.algorithms.ppo import Ppo, PpoTargets
 from ppo_atari.config import Config
+from ppo_atari.engines.fast.shortcuts import ppo_output_gradient
 from toys import Steady, cues, vector
 
 NUMBERS = st.floats(-10, 10)
@@ -116,8 +117,8 @@ def test_the_written_out_loss_gradient_is_autograds(seed, clip_vloss):
     logits, value, action = outputs[:, :-1], outputs[:, -1], torch.randint(6, (32,))
     near = [x + 0.15 * torch.randn(32) for x in (log_prob(logits, action), value)]
     packed = PpoTargets(action, torch.rand(32), *near, *torch.randn(2, 32)).packed()
-    by_autograd = Algorithm.output_gradient(algorithm, outputs, packed)
-    torch.testing.assert_close(algorithm.output_gradient(outputs, packed), by_autograd)
+    by_autograd = algorithm.output_gradient(outputs, packed)
+    torch.testing.assert_close(ppo_output_gradient(algorithm.config, outputs, packed), by_autograd)
 
 
 def test_minibatches_of_one_unmasked_row_or_none_give_finite_losses(trainee, engine):

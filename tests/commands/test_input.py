@@ -59,7 +59,7 @@ def test_bad_values_are_refused_with_flag_value_and_advice(refused, no_env_is_bu
         ("train --network resnet --network-width 9", "from 1 to 8"),
         ("train --network custom", "pass network="),
         ("sweep --network nature --network-width 1 2", "use --network resnet"),
-        ("train --gae True", "--gae is always on"),
+        ("train --gae True", "try --gae-lambda"),
         ("train --clip 0.2", "try --clip-coef or --clip-vloss"),
         ("train --num-envs 0", "from 1 to 65,536"),
         ("prepare --config fixed --num-minibatches 1e5", "--num-envs 128"),

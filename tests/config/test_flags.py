@@ -1,29 +1,23 @@
 import copy
 import pickle
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 
 import pytest
 import tyro
 
 from ppo_atari.config import Config
 from ppo_atari.config.flags import PUBLISHED_VALUES, Role, flags_marked, override
-from support import FORMAT_1, result_in
 
 
 def test_each_flag_has_one_role():
     assert sorted(name for role in Role for name in flags_marked(role)) == sorted(vars(Config()))
 
 
-def test_format_1s_flags_keep_their_positions():
-    stored = [name for name in result_in(FORMAT_1 / "train")["config"] if "batch_size" not in name]
-    assert [one.name for one in fields(Config) if not one.kw_only] == stored
-
-
 @pytest.mark.parametrize(
     ("config", "given"),
     [
         (Config(), set()),
-        (Config("Breakout-v5", seed=1), {"env_id", "seed"}),
+        (Config(env_id="Breakout-v5", seed=1), {"env_id", "seed"}),
         (replace(Config(), resume="r"), {"resume"}),
         (replace(Config(engine="fast"), seed=2), {"engine", "seed"}),
         (Config(**asdict(Config(seed=2))), {"seed"}),

@@ -116,7 +116,7 @@ def test_a_run_resumes_from_the_cpu_on_the_device_as_it_does_the_other_way(simul
     assert [iteration.iteration for iteration in on_device.iterations] == [2]
     assert_alike(on_device, on_cpu, TOLERANCES["fp32"])
     assert on_device.result.self_check["passed"]
-    assert on_cpu.result.self_check is None
+    assert [x.result.config["self_check"] for x in (on_device, on_cpu)] == [True, False]
 
 
 def behaviour_once_prepared(flags):

@@ -1,6 +1,9 @@
 """A network and an algorithm that the product has never seen, added as the manual says."""
 
 import math
+import re
+import shutil
+import subprocess
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -13,13 +16,14 @@ import ppo_atari
 import scenarios
 from ppo_atari.algorithms import ALGORITHMS
 from ppo_atari.algorithms.base import Algorithm, Losses, Targets, log_prob
-from ppo_atari.algorithms.optimisers import Optimiser
+from ppo_atari.algorithms.optimisers import Adam
 from ppo_atari.engines.fast import tuned
 from ppo_atari.networks import NETWORKS
 from ppo_atari.networks.models import heads_in_float32
 from ppo_atari.training.checkpoint import load_checkpoint
+from ppo_atari.util.files import PACK
 from scenarios import TOY
-from support import flat, relative_error
+from support import PPO_ATARI, ROOT, SHORT, flat, relative_error, result_in, words
 from toys import cues
 
 
@@ -33,18 +37,6 @@ class Perceptron(nn.Module):
         return heads_in_float32(self.policy, self.value, self.trunk(frames.flatten(1)).relu())
 
 
-class Momentum(Optimiser):
-    def __init__(self):
-        self.state_names = {"momentum": "momentum_buffer"}
-
-    def in_torch(self, parameters):
-        return torch.optim.SGD(parameters, momentum=0.9)
-
-    def step(self, weights, gradient, state, scalars):
-        gradient /= scalars.clip_divisor
-        weights -= scalars.learning_rate * state[0].mul_(0.9).add_(gradient)
-
-
 @dataclass(frozen=True)
 class Rewards(Targets):
     reward: torch.Tensor
@@ -53,7 +45,7 @@ class Rewards(Targets):
 class Reinforce(Algorithm):
     """One step on whole unrolls, with a loss that needs pairs of rows together."""
 
-    targets_type, optimiser, inseparable_rows = Rewards, Momentum(), 2
+    targets_type, optimiser, inseparable_rows = Rewards, Adam(epsilon=1e-5), 2
 
     def minibatches(self, generator):
         by_env = np.arange(self.config.batch_size).reshape(self.config.num_steps, -1).T
@@ -84,7 +76,7 @@ class Reinforce(Algorithm):
     ("listing", "entry", "stored"),
     [
         (NETWORKS, {"nature": lambda _: Perceptron}, "second_moments"),
-        (ALGORITHMS, {"ppo": Reinforce}, "momentum"),
+        (ALGORITHMS, {"ppo": Reinforce}, "first_moments"),
     ],
     ids=["network", "algorithm"],
 )
@@ -99,7 +91,7 @@ def test_both_engines_train_check_and_store_it(monkeypatch, listing, entry, stor
         assert (
             len(ppo_atari.evaluate(fast.result.output_dir, episodes=2, envs=cues(2)).returns) == 2
         )
-    assert fast.result.self_check["passed"]
+    assert (fast.result.config["engine"], fast.result.self_check["passed"]) == ("fast", True)
     assert fast.iterations[-1].losses == pytest.approx(
         reference.iterations[-1].losses, rel=0.01, abs=1e-4
     )
@@ -109,3 +101,24 @@ def test_both_engines_train_check_and_store_it(monkeypatch, listing, entry, stor
         )
         < 0.01
     )
+
+
+@pytest.mark.toy_atari
+def test_the_manuals_recipe_adds_an_algorithm_under_a_new_name(tmp_path):
+    """On a copy, since the recipe is one of edits."""
+    package = shutil.copytree(PACK / "ppo_atari", tmp_path / "ppo_atari")
+    (page,) = (
+        text for x in ROOT.glob("docs/*.md") if "**An algorithm.**" in (text := x.read_text())
+    )
+    (package / "algorithms/a2c.py").write_text(re.search(r"```py\n(.*?)```", page, re.S)[1])
+    with (package / "algorithms/__init__.py").open("a") as listing:
+        listing.write('from ppo_atari.algorithms.a2c import A2c\nALGORITHMS["a2c"] = A2c\n')
+    flags = package / "config/flags.py"
+    flags.write_text(flags.read_text().replace('"ppo", "impala"]', '"ppo", "impala", "a2c"]'))
+
+    train = ["train", *words(SHORT, algorithm="a2c", self_check=True, output_dir="out")]
+    for command in (train, ["train", "--resume=out", "--num-iterations=4"], ["report", "out"]):
+        done = subprocess.run([*PPO_ATARI, *command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert "A2C" in done.stdout
+    assert result_in("out")["config"]["engine"] == "fast"

@@ -1,4 +1,3 @@
-import json
 import time
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ppo_atari.host import limits
 from ppo_atari.host.cpus import LoadMeter, find_budget
 from ppo_atari.networks.base import Costs
 from ppo_atari.results.records import RunCounters
+from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop
 from support import ENDLESS, SHORT, SMALL, lines_in, result_in, words
@@ -125,7 +125,7 @@ def test_a_weight_that_is_not_finite_fails_the_run(trainee, engine):
 @pytest.mark.parametrize("command", ["train", "prepare"])
 def test_a_missing_gpu_is_an_error_and_never_a_cpu_figure(run, refused, monkeypatch, command):
     assert "PPO_ATARI_TORCH" in refused(command, *words(SHORT, device="cuda"))
-    monkeypatch.setenv("MILABENCH_CONFIG", json.dumps({"system": {"gpu": {"count": 1}}}))
+    monkeypatch.setenv(*LauncherInfo(gpu_assigned=True).as_variables().popitem())
     assert "assigned a GPU" in refused(command, *words(SHORT, device=None))
     assert "on cpu" in run(command, *words(SHORT, device="cpu")).out
 

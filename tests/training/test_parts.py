@@ -248,3 +248,9 @@ def test_the_games_that_end_first_do_not_reach_a_target(target, reached):
         config = Config(**flags | {"num_iterations": iterations})
         result = ppo_atari.train(config, envs=vector(*(Coin() for _ in range(48))))
         assert result.target["reached"] == (reached and iterations == 20)
+
+
+def test_a_checkpoint_leaves_to_the_next_machine_what_was_left_to_this_one(run):
+    run("train", *words(AUTO, device=None, cuda=False, cpus=None))
+    stored = load_checkpoint(Path("out/checkpoint.pt")).config
+    assert (stored.cpus, stored.device, stored.self_check) == (None, None, None)

@@ -1,13 +1,13 @@
-"""Optimisers, each as torch's own class and as a step on flat buffers. Their state has names."""
+"""Optimisers, as torch's own classes. Their state has names, under which checkpoints store it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
+
+from ppo_atari.errors import Refused
 
 # A dead unit's moments decay for ever, and many CPUs are far slower on numbers below 1e-38. One
 # above this bound stays clear of those for so many steps, and one below it cannot move a weight.
@@ -21,25 +21,12 @@ class OptimiserState:
     steps: int
 
 
-class StepScalars(NamedTuple):
-    steps: Tensor
-    """It already counts this step."""
-    learning_rate: Tensor
-    clip_divisor: Tensor
-
-
 class Optimiser(ABC):
     state_names: Mapping[str, str]
     """For each tensor that it keeps beside a parameter: the name in checkpoints, and torch's."""
 
     @abstractmethod
     def in_torch(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer: ...
-
-    @abstractmethod
-    def step(
-        self, weights: Tensor, gradient: Tensor, state: Sequence[Tensor], scalars: StepScalars
-    ) -> None:
-        """The same with no host read. It clips the gradient, and changes all three in place."""
 
 
 class Adam(Optimiser):
@@ -52,36 +39,6 @@ class Adam(Optimiser):
     def in_torch(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, betas=self.betas, eps=self.epsilon)
 
-    def step(
-        self, weights: Tensor, gradient: Tensor, state: Sequence[Tensor], scalars: StepScalars
-    ) -> None:
-        (first, second), (steps, rate, divisor) = state, scalars
-        # torch.compile cannot trace the fused kernel, and fuses the formula itself.
-        if torch.compiler.is_compiling() or not _has_fused_kernels(weights.device):
-            gradient /= divisor
-            first.lerp_(gradient, 1 - self.betas[0])
-            second.lerp_(gradient.square(), 1 - self.betas[1])
-            first_bias, second_bias = (1 - beta**steps for beta in self.betas)
-            weights -= rate / first_bias * first / ((second / second_bias).sqrt() + self.epsilon)
-            return
-        # The kernel behind torch.optim.Adam(fused=True), without that class's Python.
-        torch._fused_adam_(
-            [weights],
-            [gradient],
-            [first],
-            [second],
-            [],
-            [steps],
-            lr=rate,
-            beta1=self.betas[0],
-            beta2=self.betas[1],
-            weight_decay=0.0,
-            eps=self.epsilon,
-            amsgrad=False,
-            maximize=False,
-            grad_scale=divisor,
-        )
-
 
 class RmsProp(Optimiser):
     """In torch's form, with epsilon outside the root."""
@@ -92,15 +49,6 @@ class RmsProp(Optimiser):
 
     def in_torch(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
         return torch.optim.RMSprop(parameters, alpha=self.decay, eps=self.epsilon)
-
-    def step(
-        self, weights: Tensor, gradient: Tensor, state: Sequence[Tensor], scalars: StepScalars
-    ) -> None:
-        (second,) = state
-        gradient /= scalars.clip_divisor
-        second.mul_(self.decay).addcmul_(gradient, gradient, value=1 - self.decay)
-        step_size = second.sqrt().add_(self.epsilon).reciprocal_().mul_(scalars.learning_rate)
-        weights.addcmul_(gradient, step_size, value=-1)
 
 
 class PlainOptimiser:
@@ -115,6 +63,9 @@ class PlainOptimiser:
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm)
         self._optimizer.param_groups[0]["lr"] = learning_rate
         self._optimizer.step()
+        kept = set(next(iter(self._optimizer.state.values()), ())) - {"step"}
+        if kept != set(self._names.values()):  # A checkpoint would lose the rest.
+            raise Refused(f"the optimiser keeps {sorted(kept)}: list just those in its state_names")
         return norm
 
     @property
@@ -154,7 +105,3 @@ def flush_if_due(moments: Iterable[Tensor], steps_left: int) -> None:
 def clip_divisor(gradient_norm: Tensor, max_norm: float) -> Tensor:
     """What clipping divides a gradient by, as in torch's `clip_grad_norm_`."""
     return ((gradient_norm + 1e-6) / max_norm).clamp(min=1)
-
-
-def _has_fused_kernels(device: torch.device) -> bool:
-    return device.type in _get_fused_kernels_supported_devices()

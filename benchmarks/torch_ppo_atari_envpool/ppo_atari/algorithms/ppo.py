@@ -100,27 +100,6 @@ class Ppo(Algorithm[PpoTargets]):
             clip_fraction=mean((ratio - 1).abs() > clip),
         )
 
-    def output_gradient(self, outputs: Tensor, packed: Tensor) -> Tensor:
-        """The derivative of `losses`, in a quarter of the kernel calls that autograd makes."""
-        config, rows = self.config, PpoTargets(*packed.split(1, dim=1))
-        logits, value = outputs[:, :-1], outputs[:, -1:]
-        action, clip = rows.action.long(), config.clip_coef
-
-        log_probs = logits.log_softmax(1)
-        probs = log_probs.exp()
-        ratio = (log_probs.gather(1, action) - rows.old_log_prob).exp_()
-        gain = rows.advantage * ratio
-        gain = gain * (gain <= rows.advantage * ratio.clamp(1 - clip, 1 + clip))
-        surprise = log_probs - (probs * log_probs).sum(1, keepdim=True)
-        logits_gradient = probs * gain.add(surprise, alpha=config.ent_coef)
-        logits_gradient.scatter_add_(1, action, -gain)
-
-        error = value - rows.returns
-        if config.clip_vloss:
-            clipped_value = value.clamp(rows.old_value - clip, rows.old_value + clip)
-            error = error * (error.abs() >= (clipped_value - rows.returns).abs_())
-        return torch.cat([logits_gradient, config.vf_coef * error], dim=1).mul_(rows.weight)
-
     def statistics(self, batch: PpoTargets, sum_over_ranks: SumOverRanks) -> dict[str, Tensor]:
         found = explained_variance(batch.returns, batch.old_value, batch.weight, sum_over_ranks)
         return {"explained_variance": found}

@@ -15,10 +15,10 @@ import yaml
 from ppo_atari.config.command_line import TRUTH
 from ppo_atari.errors import Refused
 from ppo_atari.host.gpus import list_gpus
-from ppo_atari.util.files import MAX_NESTING, opened, parsed
-from ppo_atari.util.schema import kind_of
+from ppo_atari.util.files import opened
+from ppo_atari.util.records import parsed, validated
 
-MAX_BYTES = 1_000_000
+MAX_BYTES, MAX_NESTING = 1_000_000, 50
 MAX_VALUES = 100_000  # With aliases written out.
 
 
@@ -114,7 +114,7 @@ def _with_includes(path: Path, seen: set[Path]) -> dict[Path, YamlFile]:
     for name in entries:
         if name in _PARTS_OF_AN_ENTRY or name.startswith("-"):
             raise Refused(f"{path}: {name!r} is outside any entry: indent it as in dev.yaml")
-    parsed(entries, dict[str, dict[str, Any]], path)
+    parsed(entries, dict[str, dict[Any, Any]], path)
     files: dict[Path, YamlFile] = {}
     for included in parsed(
         [includes] if isinstance(includes, str) else includes, list[str], path, "'include'"
@@ -242,5 +242,5 @@ def _evaluate(node: ast.expr) -> Any:
 
 def _number(node: ast.expr) -> Any:
     value = _evaluate(node)
-    kind_of(float).checked(value)
+    validated(value, float)
     return value

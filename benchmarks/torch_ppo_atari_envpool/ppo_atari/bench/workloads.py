@@ -1,9 +1,7 @@
 """The workloads of `ppo-atari bench`: from an entry or a stored run, and what a user changed."""
 
 import dataclasses
-import difflib
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -21,15 +19,15 @@ from ppo_atari.config.flags import (
     flags_marked,
     override,
 )
-from ppo_atari.config.options import Count
+from ppo_atari.config.options import Count, Option
 from ppo_atari.envs.atari import resolve_game
 from ppo_atari.errors import Refused
 from ppo_atari.report.runs import OUR_NAMES, OUTPUT_FOLDER, Run
 from ppo_atari.report.settings import settings_of
 from ppo_atari.runtime.launch_protocol import LauncherInfo, by_flag
 from ppo_atari.runtime.launcher import read_launcher
-from ppo_atari.util.files import PACK, parsed
-from ppo_atari.util.schema import kind_of
+from ppo_atari.util.files import PACK
+from ppo_atari.util.records import keys_of, parsed, refuse_other_keys, validated
 from ppo_atari.util.text import is_file_name
 
 # These say how milabench installs, selects, limits or describes a benchmark, and not what it runs.
@@ -62,7 +60,7 @@ class _Entry:
     num_machines: Any = 1
     argv: Any = None
     voir: _Voir = _Voir()
-    env: dict[str, Any] = field(default_factory=dict)
+    env: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -94,11 +92,9 @@ def find_workload(asked: Path | None, select: str | None) -> NamedWorkload:
 
 def read_workload(path: Path, select: str | None = None) -> NamedWorkload:
     name, content = select_entry(path, select)
-    entry = parsed(content, _Entry, path)
+    entry = parsed(_without_blanks(content), _Entry, path)
     try:
-        _refuse_other_keys(content, _Entry, "the entry", _MILABENCHS_OWN_KEYS)
-        _refuse_other_keys(content.get("plan") or {}, _Plan, "plan")
-        _refuse_other_keys(content.get("voir") or {}, _Voir, "voir")
+        _refuse_misplaced_keys(content)
         return _workload(name, entry)
     except Refused as refusal:
         raise Refused(f"{path}: {refusal}") from None
@@ -126,21 +122,29 @@ def _workload(name: str, entry: _Entry) -> NamedWorkload:
     )
 
 
-def _refuse_other_keys(
-    content: dict[str, Any], record: type, place: str, also: Sequence[str] = ()
-) -> None:
-    """A key that starts with an underscore is a note, or a place for a YAML anchor."""
-    known = [one.name for one in fields(record)]
-    for key in map(str, content):
-        if key in (*known, *also) or key.startswith("_"):
-            continue
-        close = difflib.get_close_matches(key.lower(), known) + difflib.get_close_matches(key, also)
-        advice = f"try {close[0]}" if close else f"drop it, or give one of {', '.join(known)}"
-        if key.startswith("-"):
-            advice = "indent it under argv"
-        elif hasattr(VoirOptions, key):
-            advice = "put it under options, inside voir"
-        raise Refused(f"{place} has the key {key!r}, which would be ignored: {advice}")
+def _refuse_misplaced_keys(entry: dict[str, Any]) -> None:
+    places = {
+        "the entry": (entry, [*keys_of(_Entry), *_MILABENCHS_OWN_KEYS]),
+        "plan": (entry.get("plan") or {}, list(keys_of(_Plan))),
+        "voir": (entry.get("voir") or {}, list(keys_of(_Voir))),
+    }
+    for place, (content, known) in places.items():
+        for key in map(str, content):
+            if key.startswith("-") or hasattr(VoirOptions, key):
+                advice = (
+                    "indent it under argv" if key[0] == "-" else "put it under options, inside voir"
+                )
+                raise Refused(f"{place} has the key {key!r}, which would be ignored: {advice}")
+        refuse_other_keys(content, known, place)
+
+
+def _without_blanks(content: dict[str, Any]) -> dict[str, Any]:
+    """A section with nothing in it reads as null."""
+    return {
+        key: _without_blanks(value) if key in ("plan", "voir") and type(value) is dict else value
+        for key, value in content.items()
+        if value is not None
+    }
 
 
 def _words(argv: Any) -> list[str]:
@@ -191,9 +195,9 @@ def _like(default: Any, name: str, value: Any) -> Any:
 
 def _number(name: str, value: Any, annotation: Any) -> Any:
     try:
-        return kind_of(annotation).checked(float(str(value)))
+        return validated(float(str(value)), annotation)
     except ValueError:
-        raise Refused(f"{name} is {value!r}: give {kind_of(annotation).wanted}") from None
+        raise Refused(f"{name} is {value!r}: give {Option.of(name, annotation).wanted}") from None
 
 
 # The workload of a stored run, for `bench --like`.

@@ -19,7 +19,7 @@ from ppo_atari.report import comparison, runs, summary, terminal
 from ppo_atari.report.settings import settings_of
 from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
 from ppo_atari.util.files import LockedFolder, default_parent, new_folder
-from ppo_atari.util.schema import Range
+from ppo_atari.util.records import Range
 from ppo_atari.util.text import is_file_name
 
 

@@ -11,7 +11,7 @@ from ppo_atari.config.options import Options, Positive
 from ppo_atari.report import comparison, terminal
 from ppo_atari.report.runs import read_run
 from ppo_atari.util.files import json_text
-from ppo_atari.util.schema import to_json
+from ppo_atari.util.records import to_json
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ppo_atari.report.fleet.judging import judge
 from ppo_atari.report.fleet.samples import Sample, read_samples
 from ppo_atari.report.fleet.yardstick import baseline_bytes, read_baseline, yardsticks_of
 from ppo_atari.util.files import json_text
-from ppo_atari.util.schema import Range, to_json
+from ppo_atari.util.records import Range, to_json
 from ppo_atari.util.text import ProgressBar
 
 

@@ -14,7 +14,7 @@ from ppo_atari.report.finding import find_runs
 from ppo_atari.report.scores import tables
 from ppo_atari.report.scores.grouping import by_settings, read_training_runs, scores_of
 from ppo_atari.util.files import json_text
-from ppo_atari.util.schema import to_json
+from ppo_atari.util.records import to_json
 
 
 @dataclass(frozen=True)

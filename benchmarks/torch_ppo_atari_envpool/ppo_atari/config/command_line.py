@@ -13,16 +13,10 @@ import tyro
 
 from ppo_atari.config.options import Option, Options, describe, flag
 from ppo_atari.errors import Refused
+from ppo_atari.util.records import validated
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
-_NOT_FLAGS = {
-    "--batch-size": "is derived, as --num-envs x --num-steps: set those instead",
-    # Older releases of CleanRL had these.
-    "--gae": "is always on: drop it, or give --gae-lambda 1 for plain discounted returns",
-    "--no-gae": "is --gae-lambda 1 here, which gives plain discounted returns",
-    "--gym-id": "is --env-id here",
-}
 TRUTH = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
@@ -63,7 +57,7 @@ def _read(
     known = describe(options)
     positionals = deque(option for option in known.values() if option.positional)
     flags = {option.label: option for option in known.values() if not option.positional}
-    negations = {flag(f"no_{o.name}"): o for o in flags.values() if o.kind.type is bool}
+    negations = {flag(f"no_{o.name}"): o for o in flags.values() if o.type is bool}
     given: dict[str, Any] = {}
     left = deque(words)
     while left:
@@ -75,9 +69,9 @@ def _read(
         elif name in negations and not has_value:
             given[negations[name].name] = False
         elif positionals and not word.startswith("--"):
-            option = positionals[0] if positionals[0].kind.items else positionals.popleft()
+            option = positionals[0] if positionals[0].several else positionals.popleft()
             several = [*given.get(option.name, ()), word]
-            given[option.name] = option.checked(several if option.kind.items else word)
+            given[option.name] = option.checked(several if option.several else word)
         elif others is not None:
             others.append(word)
         else:
@@ -99,37 +93,38 @@ def to_words(values: Mapping[str, Any]) -> list[str]:
 
 
 def _take(option: Option, attached: str | None, left: deque[str], truths: Container[str]) -> Any:
-    if option.kind.type is bool:
+    if option.type is bool:
         if attached is None:
             attached = left.popleft() if left and left[0].lower() in truths else "true"
-        if option.kind.optional and attached == "None":
+        if option.optional and attached == "None":
             return None
         return option.checked(TRUTH.get(attached.lower(), attached))
     texts = [] if attached is None else [attached]
-    while left and not left[0].startswith("--") and (option.kind.items or not texts):
+    while left and not left[0].startswith("--") and (option.several or not texts):
         texts.append(left.popleft())
     if not texts:
         raise Refused(f"{option.label} needs a value: see --help")
-    if option.kind.items:
+    if option.several:
         return option.checked([_convert(option, one) for text in texts for one in text.split(",")])
     return option.checked(_convert(option, texts[0]))
 
 
 def _convert(option: Option, text: str) -> Any:
-    kind = option.kind.items or option.kind
-    if kind.optional and text == "None":
+    if option.optional and text == "None":
         return None
-    if not kind.is_number:
+    if option.type not in (int, float):
         return text
     try:
-        return kind.checked(float(text))
+        number = float(text)
+        validated([number] if option.several else number, option.annotation)
     except ValueError:
         raise option.refusal(text or "''") from None
+    return number
 
 
 def _unknown(word: str, name: str, flags: Sequence[str]) -> Refused:
-    if name in _NOT_FLAGS:
-        return Refused(f"{name} {_NOT_FLAGS[name]}")
+    if name == "--batch-size":  # CleanRL has it.
+        return Refused(f"{name} is derived, as --num-envs x --num-steps: set those instead")
     longer = [one for one in flags if one.startswith(f"{name}-")]
     close = longer or difflib.get_close_matches(name, flags, n=1)
     return Refused(

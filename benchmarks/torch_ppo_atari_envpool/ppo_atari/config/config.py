@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import InitVar, dataclass, field, fields
+from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -20,16 +20,18 @@ from ppo_atari.config.options import Count, EpisodeSteps, Options, Seed, flag
 from ppo_atari.errors import Refused
 from ppo_atari.util import extras
 from ppo_atari.util.files import check_writable
-from ppo_atari.util.schema import Range
+from ppo_atari.util.records import Range
+
+_FEWEST_STORED_FLAGS = 42  # The first release stored so many.
 
 
 class _NotesArguments:
     __slots__ = ("_passed",)  # A slot, so that vars() holds the flags alone.
     _passed: set[str]
 
-    def __new__(cls, *by_position: Any, **by_name: Any) -> Self:
+    def __new__(cls, **by_name: Any) -> Self:
         made = super().__new__(cls)
-        object.__setattr__(made, "_passed", {*_POSITIONAL[: len(by_position)], *by_name})
+        object.__setattr__(made, "_passed", set(by_name))
         return made
 
     def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, None]]:
@@ -39,7 +41,7 @@ class _NotesArguments:
         return vars(self)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GivenFlags(TrainingFlags, _NotesArguments):
     """Flags that were not given take the algorithm's published values.
 
@@ -48,14 +50,14 @@ class GivenFlags(TrainingFlags, _NotesArguments):
     dict, counts as giving the values that differ from the defaults.
     """
 
-    _original: InitVar[Suppress[Any]] = field(default=None, kw_only=True)
+    _original: InitVar[Suppress[Any]] = None
 
     def __post_init__(self, _original: "GivenFlags | None") -> None:
         super().__post_init__()
         passed = self._passed
         if _original is not None:
             passed = {*_original.given, *self._differing_from(vars(_original))}
-        elif passed.issuperset(_POSITIONAL):
+        elif len(passed) >= _FEWEST_STORED_FLAGS:
             passed = self._differing_from(default_values(self.algorithm))
             if self.num_minibatches:  # A stored size only follows from the stored count.
                 passed.discard("minibatch_size")
@@ -73,7 +75,6 @@ class GivenFlags(TrainingFlags, _NotesArguments):
         return {name for name, value in vars(self).items() if value != others.get(name)}
 
 
-_POSITIONAL = [one.name for one in fields(TrainingFlags) if not one.kw_only]
 # dataclasses.replace reads each argument back from the original, and so passes us the original.
 GivenFlags._original = property(lambda self: self)  # type: ignore[attr-defined]
 
@@ -114,7 +115,7 @@ def minibatches_nearest(batch_size: int, rows: int) -> int:
     return min(fewer, fewer + 1, key=lambda count: abs(batch_size / count - rows))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config(GivenFlags):
     """Train on an Atari game, and measure the steps per second."""
 
@@ -246,7 +247,7 @@ class Config(GivenFlags):
             )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ResolvedConfig(Config):
     """A Config in which every count is known."""
 

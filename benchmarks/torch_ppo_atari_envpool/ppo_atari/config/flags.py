@@ -1,7 +1,7 @@
 """Each flag of `train`, declared once: its type, its range, its role and its help."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -18,7 +18,7 @@ from ppo_atari.config.options import (
     Seed,
     describe,
 )
-from ppo_atari.util.schema import Range
+from ppo_atari.util.records import Range
 
 T = TypeVar("T")
 
@@ -70,7 +70,6 @@ Rows = Annotated[Count, Hides("num_minibatches")]
 
 # For each algorithm, its published values where they differ from the defaults below.
 PUBLISHED_VALUES: dict[str, Mapping[str, Any]] = {
-    "ppo": {},
     "impala": {
         "overlap": True,
         "num_steps": 20,
@@ -86,23 +85,21 @@ UNROLLS_PER_STEP = {"impala": 32}
 UNSTATED_MINIBATCHES = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainingFlags(Options):
     """Train on an Atari game, and measure the steps per second."""
-
-    # A new flag is keyword-only, so that the others keep their positions.
 
     # The workload
 
     env_id: Workload[str] = "Breakout-v5"
     """The game. breakout, ALE/Breakout-v5 and BreakoutNoFrameskip-v4 all mean Breakout-v5."""
-    network: Workload[Literal["nature", "resnet", "custom"]] = field(default="nature", kw_only=True)
+    network: Workload[Literal["nature", "resnet", "custom"]] = "nature"
     """The Nature CNN, or IMPALA's ResNet. custom is a network that was passed to the Python API."""
-    network_width: Workload[NetworkWidth] = field(default=1, kw_only=True)
+    network_width: Workload[NetworkWidth] = 1
     """The ResNet has this many times its usual channels."""
-    algorithm: Workload[Literal["ppo", "impala"]] = field(default="ppo", kw_only=True)
+    algorithm: Workload[Literal["ppo", "impala"]] = "ppo"
     """The learning algorithm. Flags that are left out take its published values."""
-    overlap: Workload[bool] = field(default=False, kw_only=True)
+    overlap: Workload[bool] = False
     """Play the next rollout during the update, with weights one iteration old. On for impala."""
     num_envs: Workload[Annotated[EnvCount | None, Hides("envs_per_cpu")]] = None
     """Games played side by side, per rank. Left out: the CPU budget times --envs-per-cpu."""
@@ -113,7 +110,7 @@ class TrainingFlags(Options):
     num_minibatches: Workload[Annotated[Count | None, Hides("minibatch_size")]] = None
     """Optimiser steps in an epoch. Left out: from --minibatch-size, and for impala the fewest with
     at most 32 envs each."""
-    minibatch_size: Learning[PpoOnly[Rows]] = field(default=256, kw_only=True)
+    minibatch_size: Learning[PpoOnly[Rows]] = 256
     """Cut each rank's batch into the number of minibatches that comes nearest to so many rows."""
     update_epochs: Workload[Annotated[int, Range(1, 1000)]] = 4
     """Passes over each rollout."""
@@ -126,13 +123,13 @@ class TrainingFlags(Options):
 
     # The game's protocol
 
-    repeat_action_probability: Workload[EnvpoolOnly[Fraction]] = field(default=0.0, kw_only=True)
+    repeat_action_probability: Workload[EnvpoolOnly[Fraction]] = 0.0
     """Sticky actions: the chance that a frame repeats the last action in place of the new one."""
-    full_action_space: Workload[EnvpoolOnly[bool]] = field(default=False, kw_only=True)
+    full_action_space: Workload[EnvpoolOnly[bool]] = False
     """All 18 actions, and not only those that the game uses."""
-    episodic_life: Workload[EnvpoolOnly[bool]] = field(default=True, kw_only=True)
+    episodic_life: Workload[EnvpoolOnly[bool]] = True
     """Losing a life ends an episode. Scores are for whole games either way."""
-    noop_max: Workload[EnvpoolOnly[NoopCount]] = field(default=30, kw_only=True)
+    noop_max: Workload[EnvpoolOnly[NoopCount]] = 30
     """An episode starts with a random number of idle frames, up to this. 0 is none."""
 
     # The length of the run
@@ -189,9 +186,9 @@ class TrainingFlags(Options):
     """Replay the policy and the update step as CUDA graphs."""
     torch_deterministic: Local[bool] = True
     """Keep cuDNN and MIOpen to deterministic kernels. Without it they time theirs and pick."""
-    env_pools: Local[FastOnly[EnvpoolOnly[PoolCount | None]]] = field(default=None, kw_only=True)
+    env_pools: Local[FastOnly[EnvpoolOnly[PoolCount | None]]] = None
     """Groups of envs that step together. Left out: from the CPU budget and the other flags."""
-    self_check: Local[bool | None] = field(default=None, kw_only=True)
+    self_check: Local[bool | None] = None
     """Hold the engine to plain PyTorch on the CPU, before and after the measurement. Left out: on
     with an accelerator, --compile or --cudagraphs."""
     probe: Procedure[EnvpoolOnly[bool]] = False
@@ -210,7 +207,7 @@ class TrainingFlags(Options):
     the end and at any stop. 0 saves none."""
     resume: Local[Path | None] = None
     """Continue the run in this output folder. A longer length than its own lengthens it."""
-    auto_resume: Local[bool] = field(default=False, kw_only=True)
+    auto_resume: Local[bool] = False
     """Continue the run in --output-dir if there is one, and otherwise start it."""
     capture_video: Local[EnvpoolOnly[bool]] = False
     """Record one game with the final policy. Needs the video extra."""
@@ -237,12 +234,12 @@ PROTOCOL = ("repeat_action_probability", "full_action_space", "episodic_life", "
 def flags_marked(*marks: object) -> list[str]:
     """The names of the flags that have any of these marks."""
     options = describe(TrainingFlags).items()
-    return [name for name, option in options if any(mark in option.kind.marks for mark in marks)]
+    return [name for name, option in options if any(mark in option.marks for mark in marks)]
 
 
 def default_values(algorithm: str) -> dict[str, Any]:
     declared = {one.name: one.default for one in fields(TrainingFlags)}
-    return declared | dict(PUBLISHED_VALUES[algorithm])
+    return declared | dict(PUBLISHED_VALUES.get(algorithm, {}))
 
 
 def override(workload: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:

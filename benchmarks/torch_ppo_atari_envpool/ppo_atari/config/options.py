@@ -1,13 +1,20 @@
 """The base of every command's options: a dataclass whose annotations say what is allowed."""
 
-from dataclasses import dataclass
+import dataclasses
+import os
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
+from pydantic import ValidationError
 from tyro.conf import Positional
 
 from ppo_atari.errors import Refused
-from ppo_atari.util.schema import Kind, Mismatch, Range, fields_of, kind_of, to_json
+from ppo_atari.util.records import Range, parsed, to_json, validated
 
 MAX_ENVS = 65_536
 
@@ -21,36 +28,77 @@ Positive = Annotated[float, Range(0, 10**9, excludes_low=True)]
 NonNegative = Annotated[float, Range(0, 10**9)]
 Seed = Annotated[int, Range(0, 2**31 - 1)]
 
-(_POSITIONAL,) = kind_of(Positional[Path]).marks
+(_, _POSITIONAL) = typing.get_args(Positional[Path])
 
 
 @dataclass(frozen=True)
 class Option:
-    """One field of an options class."""
+    """One field of an options class, with what the command line must know of its annotation."""
 
     name: str
-    kind: Kind
+    annotation: Any
+    type: Any = str
+    """Of its value, or of each of several."""
+    optional: bool = False
+    several: bool = False
+    choices: tuple[str, ...] = ()
+    marks: tuple[object, ...] = ()
+    """Whatever `Annotated` holds."""
+
+    @classmethod
+    @cache
+    def of(cls, name: str, annotation: Any) -> Self:
+        option, inner = cls(name, annotation), annotation
+        while origin := typing.get_origin(inner):
+            inner, *others = arguments = typing.get_args(inner)
+            if origin is Literal:
+                return replace(option, choices=arguments)
+            option = replace(
+                option,
+                optional=option.optional or origin in (typing.Union, types.UnionType),
+                several=option.several or origin is tuple,
+                marks=(*option.marks, *(others if origin is Annotated else ())),
+            )
+        return replace(option, type=inner)
 
     @property
     def positional(self) -> bool:
-        return _POSITIONAL in self.kind.marks
+        return _POSITIONAL in self.marks
 
     @property
     def label(self) -> str:
         return self.name.upper() if self.positional else flag(self.name)
 
+    @property
+    def wanted(self) -> str:
+        """In words, for a refusal."""
+        if self.choices:
+            return "one of " + ", ".join(self.choices)
+        if self.type in (int, float):
+            limits = "".join(f" {mark}" for mark in self.marks if isinstance(mark, Range))
+            return f"a {'whole ' if self.type is int else ''}number{limits}"
+        return {bool: "True or False", Path: "a path"}.get(self.type, "some text")
+
     def checked(self, value: Any) -> Any:
         """The value in its plain type, or a refusal."""
+        for one in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(one, str | Path) and (one == "" or "\0" in str(one)):
+                raise self.refusal(repr(one))
         try:
-            if isinstance(value, str) and not value:
-                raise Mismatch(value)
-            return self.kind.checked(value)
-        except Mismatch as mismatch:
-            wrong = mismatch.value
+            plain = validated(value, self.annotation)
+        except ValidationError as errors:
+            wrong = errors.errors()[0]["input"]
             raise self.refusal(repr(wrong) if isinstance(wrong, str) else str(wrong)) from None
+        if self.type is Path and plain is not None:
+            return tuple(map(_expanded, plain)) if self.several else _expanded(plain)
+        return plain
 
     def refusal(self, shown: str) -> Refused:
-        return Refused(f"{self.label} {shown}: give {self.kind.wanted}")
+        return Refused(f"{self.label} {shown}: give {self.wanted}")
+
+
+def _expanded(path: Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (It leaves an unknown ~name alone.)
 
 
 @dataclass(frozen=True)
@@ -61,6 +109,18 @@ class Options:
         for name, option in describe(type(self)).items():
             object.__setattr__(self, name, option.checked(getattr(self, name)))
 
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any], where: object) -> Self:
+        values = {
+            name: parsed(stored[name], option.annotation, where, repr(name))
+            for name, option in describe(cls).items()
+            if name in stored and (option.optional or stored[name] is not None)
+        }
+        try:
+            return cls(**values)
+        except Refused as refusal:
+            raise Refused(f"{where} is damaged: {refusal}") from None
+
     def as_json(self) -> dict[str, Any]:
         return dict(to_json(self))
 
@@ -70,7 +130,8 @@ def flag(name: str) -> str:
 
 
 def describe(options: type) -> dict[str, Option]:
-    return {one.name: Option(one.name, one.kind) for one in fields_of(options)}
+    declared: dict[str, Any] = {one.name: one.type for one in dataclasses.fields(options)}
+    return {name: Option.of(name, annotation) for name, annotation in declared.items()}
 
 
 def as_typed(name: str, value: object) -> str:

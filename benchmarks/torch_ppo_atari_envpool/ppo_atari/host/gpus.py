@@ -101,8 +101,7 @@ class Sensors:
         self._handle = handle
 
     def driver(self) -> str | None:
-        version = None if self._handle is None else _call("nvmlSystemGetDriverVersion")
-        return version.decode() if isinstance(version, bytes) else version
+        return None if self._handle is None else _call("nvmlSystemGetDriverVersion")
 
     def joules(self) -> float | None:
         """Since the driver was loaded. Volta and later have this counter."""

@@ -15,7 +15,7 @@ from ppo_atari.report.runs import Run
 from ppo_atari.report.settings import Settings, settings_of_process
 from ppo_atari.report.summary import Summary, summarise
 from ppo_atari.report.warnings import GPU_FAULTS, RunWarning, refuse_stalls
-from ppo_atari.util.schema import Key
+from ppo_atari.util.records import stored_as
 
 Differences = dict[str, tuple[Any, Any]]
 """By name, A's value and B's."""
@@ -35,7 +35,7 @@ class Verdict(StrEnum):
 class Side:
     run: Path
     perf: float | None
-    std_percent: Annotated[float | None, Key("std%")]
+    std_percent: Annotated[float | None, stored_as("std%")]
     rates: int
     num_envs: int | None
     fail: int

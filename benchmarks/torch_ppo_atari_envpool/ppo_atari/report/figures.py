@@ -12,7 +12,7 @@ from ppo_atari.report.runs import GpuReading, Process, Run
 from ppo_atari.results.human_scores import human_normalised
 from ppo_atari.results.output_folder import OutputFolder
 from ppo_atari.results.records import RECENT_GAMES, Energy
-from ppo_atari.util.schema import Key
+from ppo_atari.util.records import stored_as
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Columns:
     fail: int
     n: int
     perf: float | None
-    sem_percent: Annotated[float | None, Key("sem%")]
-    std_percent: Annotated[float | None, Key("std%")]
+    sem_percent: Annotated[float | None, stored_as("sem%")]
+    std_percent: Annotated[float | None, stored_as("std%")]
     peak_memory: float | None
     score: float | None
 

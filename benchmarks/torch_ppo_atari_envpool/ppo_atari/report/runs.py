@@ -11,8 +11,8 @@ from ppo_atari.errors import ERROR_PREFIX, STOP_SIGNALS, Refused
 from ppo_atari.results.output_folder import OutputFolder, read_output_folder
 from ppo_atari.results.records import RESULT_FILE, SWEEP_FILE, StoredResult
 from ppo_atari.runtime.launch_protocol import unchanged_name
-from ppo_atari.util.files import parsed, read_json_lines
-from ppo_atari.util.schema import Range
+from ppo_atari.util.files import read_json_lines
+from ppo_atari.util.records import Range, parsed
 from ppo_atari.util.text import natural_order
 
 

@@ -17,7 +17,7 @@ from ppo_atari.config.options import flag
 from ppo_atari.errors import Refused
 from ppo_atari.report.runs import DataLog, Process, Run
 from ppo_atari.results.records import RESULT_FILE, Machine, Resources
-from ppo_atari.util.files import parsed
+from ppo_atari.util.records import parsed
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ def settings_of_process(process: Process, benchmark: str) -> Settings:
     }
     versions = {name: str(number) for name, number in logged.items() if number is not None}
     if process.output and result:
-        flags = as_stored(parsed(result.config, TrainingFlags, process.output.path / RESULT_FILE))
+        flags = as_stored(
+            TrainingFlags.from_stored(result.config, process.output.path / RESULT_FILE)
+        )
         versions |= result.versions
         return Settings(flags, result.resources, result.machine, versions, result.flop_per_step)
     old_flags = _torchatari_flags(log) if benchmark.startswith("torchatari") else None

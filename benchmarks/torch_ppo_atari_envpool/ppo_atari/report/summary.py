@@ -33,7 +33,7 @@ from ppo_atari.results.records import (
     Target,
     merged_checks,
 )
-from ppo_atari.util.schema import to_json
+from ppo_atari.util.records import to_json
 
 # One sentence on what limited a run, and what would help.
 

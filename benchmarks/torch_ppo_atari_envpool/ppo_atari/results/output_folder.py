@@ -14,8 +14,8 @@ from ppo_atari.results.records import (
     SCHEMA,
     StoredResult,
 )
-from ppo_atari.util.files import parsed, read_json_lines, read_record
-from ppo_atari.util.schema import Key, Range
+from ppo_atari.util.files import read_json_lines, read_record
+from ppo_atari.util.records import Range, parsed, stored_as
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 class LoggedIteration:
     """What readers need of a line of iterations.jsonl."""
 
-    steps: Annotated[int, Range(1, 1e100)]
+    steps: Annotated[int, Range(1, 10**15)]
     seconds: Annotated[float, Range(1e-9, 1e100)]
     warmup: bool
     iteration: int = 0
@@ -41,7 +41,7 @@ class LoggedIteration:
 @dataclass(slots=True)
 class LoggedGame:
     step: float
-    score: Annotated[float, Key("return")]
+    score: Annotated[float, stored_as("return")]
 
 
 @dataclass(frozen=True)

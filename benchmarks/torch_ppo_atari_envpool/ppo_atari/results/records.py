@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from ppo_atari.util.schema import Key, to_json
+from ppo_atari.util.records import stored_as, to_json
 from ppo_atari.util.text import counted, figure
 
 SCHEMA = 1
@@ -31,7 +31,7 @@ class Episode:
 
     step: int
     env: int
-    score: Annotated[float, Key("return")]
+    score: Annotated[float, stored_as("return")]
     length: int
     truncated: bool
 
@@ -196,7 +196,7 @@ class Machine:
 class Target:
     """The outcome of --target-return."""
 
-    score: Annotated[float, Key("return")]
+    score: Annotated[float, stored_as("return")]
     reached: bool
     steps: int | None = None
     seconds: float | None = None

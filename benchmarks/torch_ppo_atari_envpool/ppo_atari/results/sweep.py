@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ppo_atari.results.records import SCHEMA
-from ppo_atari.util.schema import to_json
+from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted
 
 GOOD_ENOUGH = 0.95

@@ -24,33 +24,14 @@ log = logging.getLogger(__name__)
 
 def read_launcher(environ: Mapping[str, str] = os.environ) -> LauncherInfo:
     try:
-        if VARIABLE in environ:
-            told = decoded(environ[VARIABLE])
-        else:
-            told = _from_milabench(environ.get("MILABENCH_CONFIG", ""))
+        told = decoded(environ.get(VARIABLE, "{}"))
         told["slurm_gpus"] = told.get("slurm_gpus") or slurm_gpus(environ)
         return LauncherInfo(**told | _from_torchrun(environ))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise Refused(
             f"the launcher's variables cannot be read ({error!r}): unset {VARIABLE}, "
-            "MILABENCH_CONFIG, RANK and WORLD_SIZE, or let the launcher set them"
+            "RANK and WORLD_SIZE, or let the launcher set them"
         ) from None
-
-
-def _from_milabench(text: str) -> dict[str, Any]:
-    """What milabench alone says, for a suite that starts main.py from a benchfile of its own."""
-    if not text.startswith("{"):  # Users export the same variable as the path of a YAML file.
-        return {}
-    config = json.loads(text)
-    gpus = config.get("system", {}).get("gpu", {}).get("count", 0)
-    told: dict[str, Any] = {"gpu_assigned": gpus > 0}
-    if "device" in config:
-        device = str(config["device"])
-        told |= {"device": device, "devices": [str(index) for index in range(gpus)]}
-        told["local_rank"] = int(device) % gpus if gpus and device.isdigit() else 0
-    if "runs" in config.get("dirs", {}):
-        told["output_dir"] = str(Path(config["dirs"]["runs"], config["run_name"], config["name"]))
-    return told
 
 
 def _from_torchrun(environ: Mapping[str, str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+from pydantic import InstanceOf
 from torch import Tensor, nn
 
 from ppo_atari.algorithms import ALGORITHMS
@@ -20,11 +21,13 @@ from ppo_atari.errors import Refused
 from ppo_atari.networks import NETWORKS, find_architecture
 from ppo_atari.networks.base import Architecture, NetworkFactory, Weights, trainable
 from ppo_atari.results.records import RunCounters
-from ppo_atari.util.files import check_version, opened, parsed
-from ppo_atari.util.schema import Key, to_json
+from ppo_atari.util.files import check_version, opened
+from ppo_atari.util.records import parsed, stored_as, to_json
 
 FORMAT, VERSION = "ppo_atari", 1
 MAX_BYTES = 4_000_000_000
+
+_Tensors = dict[str, InstanceOf[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The random state is the seed and the counters: see seeds.py."""
+    """The random state is the seed and the counters: see `Seeds`."""
 
     config: Config
     spaces: Spaces
@@ -61,10 +64,10 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class _StoredModel:
-    config: Config
+    config: dict[str, Any]
     frame_shape: list[int]
     actions: int
-    weights: Weights
+    weights: _Tensors
     steps: int | None = None
 
 
@@ -73,7 +76,7 @@ class _StoredProgress:
     """What a checkpoint adds to a model, beside the optimiser's tensors."""
 
     optimizer_steps: int
-    counters: Annotated[RunCounters, Key("tally")]
+    counters: Annotated[RunCounters, stored_as("tally")]
     world_size: int
     log_sizes: dict[str, int]
 
@@ -103,7 +106,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
     content = _load(path)
     model, progress = _model(content, path), parsed(content, _StoredProgress, path)
     names = ALGORITHMS[model.config.algorithm].optimiser.state_names
-    tensors = {name: parsed(content.get(name), Weights, path, repr(name)) for name in names}
+    tensors = {name: parsed(content.get(name), _Tensors, path, repr(name)) for name in names}
     for own in tensors.values():
         _check_finite(own, path)
     engine = EngineState(model.weights, OptimiserState(tensors, progress.optimizer_steps))
@@ -120,7 +123,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
 def _encoded(model: Model, more: dict[str, Any]) -> memoryview:
     frame_shape = [int(side) for side in model.spaces.frame_shape]
     stored = _StoredModel(
-        model.config, frame_shape, model.spaces.actions, model.weights, model.steps
+        model.config.as_json(), frame_shape, model.spaces.actions, model.weights, model.steps
     )
     buffer = io.BytesIO()
     torch.save({"format": FORMAT, "version": VERSION} | to_json(stored) | more, buffer)
@@ -157,7 +160,7 @@ def _model(content: dict[str, Any], path: Path) -> Model:
         raise Refused(f"{path} is damaged: its frames have the shape {stored.frame_shape}")
     channels, height, width = stored.frame_shape
     model = Model(
-        stored.config,
+        Config.from_stored(stored.config, path),
         Spaces((channels, height, width), stored.actions),
         stored.weights,
         stored.steps,

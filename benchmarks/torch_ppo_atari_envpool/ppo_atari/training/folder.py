@@ -30,7 +30,7 @@ from ppo_atari.results.records import (
 )
 from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.training.checkpoint import Checkpoint, load_checkpoint
-from ppo_atari.util.files import LockedFolder, default_parent, json_bytes, new_folder, parsed
+from ppo_atari.util.files import LockedFolder, default_parent, json_bytes, new_folder
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +158,7 @@ def _from_its_checkpoint(run: OpenRun, path: Path, launcher: LauncherInfo) -> No
 def _without_a_checkpoint(run: OpenRun, path: Path) -> None:
     """Under --auto-resume: the run is new, never got to its first iteration, or kept none."""
     if run.parts and (last := run.parts[-1]).status == "ok":
-        saved = parsed(last.config, Config, path)
+        saved = Config.from_stored(last.config, path)
         try:
             _refuse_conflicts(run.config, run.config.given, saved, last.resources.world_size)
             _refuse_dropped_flags(run.config, run.parts)
@@ -262,7 +262,7 @@ def _agrees(name: str, given: Mapping[str, Any], saved: Config, ranks: int) -> b
         batch_size = (saved.num_envs or 1) * saved.num_steps
         return minibatches_nearest(batch_size, value) == saved.num_minibatches
     is_hidden = any(given.get(hiding) for hiding in flags_marked(Hides(name)))
-    was_left_out = value is None and not describe(ResolvedConfig)[name].kind.optional
+    was_left_out = value is None and not describe(ResolvedConfig)[name].optional
     if is_hidden or was_left_out or value == getattr(saved, name):
         return True
     if name == "total_timesteps":

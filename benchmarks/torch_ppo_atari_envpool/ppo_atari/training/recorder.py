@@ -33,7 +33,7 @@ from ppo_atari.training.evaluation import record_game
 from ppo_atari.training.folder import OpenRun
 from ppo_atari.training.state import Observer, RunState
 from ppo_atari.util.files import Log, WriteFailed, json_bytes, json_lines, unwritable
-from ppo_atari.util.schema import to_json
+from ppo_atari.util.records import to_json
 
 SECONDS_BETWEEN_CHECKPOINTS = 600  # Unless --checkpoint-every is given.
 _SECONDS_BETWEEN_RESULTS = 10

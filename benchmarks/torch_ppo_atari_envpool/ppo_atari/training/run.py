@@ -13,7 +13,7 @@ from torch import Tensor
 from ppo_atari.config import Config, ResolvedConfig
 from ppo_atari.config.flags import SAME_ON_ALL_RANKS, flags_marked
 from ppo_atari.config.options import flag
-from ppo_atari.engines import ENGINES, build_engine
+from ppo_atari.engines import ENGINES, build_engine, true_to_the_definitions
 from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.envs.atari import find_envs
 from ppo_atari.envs.base import EnvFactory, Spaces
@@ -98,7 +98,8 @@ def train(request: TrainingRequest) -> Result:
             run = _add_a_part(request, opened, config, network, device, budget, ranks)
             seeds = Seeds(config.seed, config.num_envs, launcher.stream)
             games = seeds.games(run.part.counters.restarts)
-            spec = EngineSpec(run.config, envs, games, device, budget.count, ranks, network)
+            # Checkpoints store these flags, so a resume finds its own device and CPUs.
+            spec = EngineSpec(config, envs, games, device, budget.count, ranks, network)
             recorder = Recorder(run, spec, opened, request.observers)
             with recorder.ending(request.stop):
                 _carry_out(request, spec, recorder, budget, seeds, saved)
@@ -222,14 +223,22 @@ def fit_to_machine(
     # Nodes may differ, and all ranks need the same number of envs.
     cpus, accelerated = min(ranks.gather(budget.count)), devices.is_accelerator(device)
 
-    costs = architecture.costs
-    # Memory first: a batch that is far too large also leaves the run without an iteration.
-    batch = config.batch_shape(cpus, accelerated)
-    needed = ENGINES[config.engine].bytes_needed(config, batch, architecture.spaces, costs, device)
-    limits.check_fits(batch, needed, max(1, len(launcher.devices)), devices.free_memory(device))
+    costs, spaces, batch = (
+        architecture.costs,
+        architecture.spaces,
+        config.batch_shape(cpus, accelerated),
+    )
 
+    def check_memory(config: Config) -> None:
+        needed = ENGINES[config.engine].bytes_needed(config, batch, spaces, costs, device)
+        limits.check_fits(batch, needed, max(1, len(launcher.devices)), devices.free_memory(device))
+
+    # Memory first: a batch that is far too large also leaves the run without an iteration.
+    check_memory(config)
     resolved = config.resolved(cpus, accelerated, launcher.world_size, most_rates)
-    refuse_differences(resolved, architecture.spaces, costs, ranks)
+    resolved = true_to_the_definitions(resolved, spaces)
+    check_memory(resolved)
+    refuse_differences(resolved, spaces, costs, ranks)
     return resolved
 
 

@@ -7,40 +7,23 @@ import json
 import logging
 import os
 import re
-import reprlib
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from ppo_atari.errors import Refused, RunFailed
-from ppo_atari.util.schema import Mismatch, kind_of
+from ppo_atari.util.records import parsed
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_DOCUMENT_BYTES = 4_000_000  # Also for each line of a log.
 MAX_LOG_BYTES = 2_000_000_000
-MAX_NESTING = 50
-
-
-def parsed(value: Any, annotation: type[T], where: object, name: str = "its content") -> T:
-    """A value from the file `where`, as the record or other type that it should be."""
-    try:
-        return kind_of(annotation).checked(value)  # type: ignore[arg-type]
-    except Mismatch as mismatch:
-        found = (
-            "missing" if mismatch.value is None else f"not valid ({reprlib.repr(mismatch.value)})"
-        )
-        name = name if mismatch.key is None else repr(mismatch.key)
-        raise Refused(f"{where} is damaged or from another program: {name} is {found}") from None
-    except Refused as refusal:  # A record's own checks.
-        raise Refused(f"{where} is damaged: {refusal}") from None
 
 
 def check_version(found: Any, known: int, where: object) -> None:
@@ -59,7 +42,7 @@ def read_record(path: Path, record: type[T], known_schema: int) -> T:
 
 
 @contextmanager
-def opened(path: Path, limit: int) -> Iterator[BinaryIO]:
+def opened(path: Path, limit: int) -> Iterator[io.BufferedReader]:
     try:
         size = path.stat().st_size
         if not path.is_file():
@@ -72,25 +55,19 @@ def opened(path: Path, limit: int) -> Iterator[BinaryIO]:
         raise Refused(f"{path} cannot be read: {error.strerror}") from None
 
 
-def read_json(path: Path, refuse_repeated_keys: bool = False) -> Any:
+def read_json(path: Path) -> Any:
     with opened(path, MAX_DOCUMENT_BYTES) as file:
         content = file.read()
     try:
-        text = content.decode(json.detect_encoding(content))
-        value = _parse(text)
-        if refuse_repeated_keys:
-            json.loads(text, object_pairs_hook=partial(_refuse_repeated_keys, path))
-        return value
-    except ValueError as error:
+        return json.loads(content, object_pairs_hook=_without_repeated_keys)
+    except (ValueError, RecursionError) as error:
         raise Refused(f"{path} is cut short or is not JSON: {error}") from None
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each line's place, for messages, and its value. A cut last line is skipped."""
     with opened(path, MAX_LOG_BYTES) as raw:
-        encoding = json.detect_encoding(raw.read(4))
-        raw.seek(0)
-        file = io.TextIOWrapper(raw, encoding, errors="replace")
+        file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="replace")
         lines = iter(lambda: file.readline(MAX_DOCUMENT_BYTES), "")
         for number, line in enumerate(lines, start=1):
             where = f"{path}, line {number},"
@@ -98,35 +75,18 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                 raise Refused(f"{where} is longer than the limit of {MAX_DOCUMENT_BYTES:,} bytes")
             try:
                 if line.strip():
-                    yield where, _parse(line)
-            except ValueError as error:
+                    yield where, json.loads(line)
+            except (ValueError, RecursionError) as error:
                 if file.read(1):
                     raise Refused(f"{where} is not JSON: {error}") from None
                 log.warning("%s is cut short, and is skipped", where)
 
 
-def _parse(content: str) -> Any:
-    try:
-        value = json.loads(content)
-        if content.count("[") + content.count("{") > MAX_NESTING:
-            _check_nesting(value, MAX_NESTING)
-    except RecursionError:
-        raise ValueError(f"it is nested more than {MAX_NESTING} deep") from None
-    return value
-
-
-def _refuse_repeated_keys(path: Path, pairs: list[tuple[str, Any]]) -> None:
-    for key, times in Counter(key for key, _ in pairs).items():
-        if times > 1:
-            raise Refused(f"{path} has the key {key!r} twice in one place: drop one")
-
-
-def _check_nesting(value: Any, levels: int) -> None:
-    if isinstance(value, dict | list):
-        if levels == 0:
-            raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_nesting(item, levels - 1)
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it has the key {key!r} twice in one place: drop one")
+    return content
 
 
 # Writing files so that a kill or a full disk leaves nothing that cannot be read.

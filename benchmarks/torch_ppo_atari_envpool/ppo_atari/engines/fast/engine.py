@@ -27,12 +27,11 @@ from ppo_atari.engines.fast.learner import AutogradLearner, Learner, PieceLearne
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
 from ppo_atari.engines.fast.rollout import Rollout
 from ppo_atari.engines.fast.streams import Streams
-from ppo_atari.engines.fast.tuned import TunedLearner, TunedNetwork
+from ppo_atari.engines.fast.tuned import TunedLearner, TunedNetwork, can_stand_in
 from ppo_atari.engines.fast.workers import Workers, even_slices
 from ppo_atari.envs.base import Pool, Spaces
 from ppo_atari.host.limits import keep_freed_memory
 from ppo_atari.networks.base import Costs, Weights
-from ppo_atari.networks.models import NatureCnn
 from ppo_atari.runtime.device import is_accelerator
 
 T = TypeVar("T")
@@ -54,7 +53,7 @@ class Arrangement(NamedTuple):
     """Emulator threads in each pool, if it has that many envs."""
 
 
-def arrange(spec: EngineSpec) -> Arrangement:
+def arrange(spec: EngineSpec, module: nn.Module) -> Arrangement:
     config, budget = spec.config, spec.cpu_budget
     if is_accelerator(spec.device):
         # The CPUs emulate. Any pool may use them all while the others wait for actions.
@@ -63,7 +62,7 @@ def arrange(spec: EngineSpec) -> Arrangement:
         found = Arrangement("autograd", 1, budget, 1, budget)
     else:
         workers, threads = _split_budget(budget)
-        is_tuned = spec.architecture.factory is NatureCnn and not spec.architecture.is_custom
+        is_tuned = can_stand_in(spec, module)
         found = Arrangement("tuned" if is_tuned else "pieces", workers, threads, workers, threads)
     if spec.envs.fixed_count:
         return found._replace(pools=1)
@@ -98,7 +97,7 @@ class FastEngine(Engine):
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
         module = spec.architecture.initial(spec.config.seed)
-        arrangement = arrange(spec)
+        arrangement = arrange(spec, module)
         keep_freed_memory()
         torch.set_num_threads(arrangement.kernel_threads)
         self.torch_threads = arrangement.learner_workers * arrangement.kernel_threads

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ppo_atari.algorithms.base import Losses, Targets
-from ppo_atari.algorithms.optimisers import Optimiser, StepScalars, clip_divisor, flush_if_due
+from ppo_atari.algorithms.optimisers import Optimiser, clip_divisor, flush_if_due
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
+from ppo_atari.engines.fast.shortcuts import StepScalars, flat_step, output_gradient_of
 from ppo_atari.engines.fast.streams import compiled_if_asked, prepared
 from ppo_atari.engines.fast.workers import Workers, even_slices
 
@@ -38,13 +39,14 @@ class FlatOptimiser:
         """Clips the gradient in place."""
         state = [tensor[stretch] for tensor in self.state.values()]
         scalars = StepScalars(self.steps, self.learning_rate, self.clip_divisor)
-        self._rule.step(self._weights[stretch], gradient, state, scalars)
+        flat_step(self._rule, self._weights[stretch], gradient, state, scalars)
 
 
 class Learner(ABC):
     def __init__(self, spec: EngineSpec, network: Network, frames: Tensor) -> None:
         config = spec.config
         self._algorithm, self._ranks = spec.algorithm, spec.ranks
+        self._output_gradient = output_gradient_of(spec.algorithm, spec.envs.spaces.actions)
         self.frames = frames.flatten(0, 1)
         self.optimiser = FlatOptimiser(
             spec.algorithm.optimiser, network.weights, config.max_grad_norm
@@ -93,7 +95,7 @@ class AutogradLearner(Learner):
         self._gradient = torch.zeros_like(network.weights)
         self._gradient_views = network.layout.views(self._gradient)
         self._step_outputs = torch.zeros_like(self._outputs[0])
-        # A compiler fuses the loss. Without one, the algorithm's own derivative has fewer launches.
+        # A compiler fuses the loss. Without one, a hand-written derivative has fewer launches.
         forward = self._forward_to_objective if config.compile else self._forward_to_outputs
         self._forward = compiled_if_asked(forward, config)
 
@@ -122,7 +124,7 @@ class AutogradLearner(Learner):
 
     def _forward_to_outputs(self, samples: Tensor, targets: Tensor) -> _Pass:
         outputs = self._network.forward(self.frames.index_select(0, samples))
-        return outputs.detach(), outputs, self._algorithm.output_gradient(outputs.detach(), targets)
+        return outputs.detach(), outputs, self._output_gradient(outputs.detach(), targets)
 
     def _fill_gradient(self, samples: Tensor, targets: Tensor) -> None:
         with torch.enable_grad():
@@ -203,7 +205,7 @@ class PieceLearner(Learner):
             with torch.enable_grad():
                 outputs = self._network.forward(self.frames.index_select(0, samples[piece]))
             self._step_outputs[piece] = outputs
-            output_gradient = self._algorithm.output_gradient(outputs.detach(), targets[piece])
+            output_gradient = self._output_gradient(outputs.detach(), targets[piece])
             torch._foreach_add_(
                 self._views[worker], self._network.gradient(outputs, output_gradient)
             )

@@ -8,27 +8,87 @@ channels. In channels-last memory that is only a view, and the sums are the same
 backward kernels are faster.
 """
 
+import copy
+import logging
+import math
 import platform
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.learner import Learner, cut_into_pieces
-from ppo_atari.engines.fast.network import Network, TunedLayout
+from ppo_atari.engines.fast.network import Layout, Network
+from ppo_atari.engines.fast.shortcuts import agree
 from ppo_atari.engines.fast.workers import Workers, even_slices
-from ppo_atari.networks.base import Weights
-from ppo_atari.networks.models import CONVOLUTIONS, HIDDEN
+from ppo_atari.envs.base import Spaces
+from ppo_atari.networks.base import Weights, forward, trainable
+from ppo_atari.networks.models import CONVOLUTIONS, HIDDEN, NatureCnn, map_shapes
+
+log = logging.getLogger(__name__)
 
 _NO_PADDING, _NO_DILATION = [0, 0], [1, 1]
 _PIXEL_SCALE = 1 / 255  # Applied to the first layer's weights, which are far fewer than the pixels.
 _FOR_INPUT, _FOR_WEIGHT, _FOR_BOTH = [True, False, False], [False, True, False], [True, True, False]
 _ROWS_OF_PATCHES = 4  # For each thread: about what its cache holds.
 _FEW_ROWS = 32
+_TRUNK = ("conv1", "conv2", "conv3", "hidden")
 _onednn = torch.ops.mkldnn
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+
+class TunedLayout(Layout):
+    """The Nature CNN as oneDNN's kernels want it.
+
+    Convolution weights are channels-last. The hidden layer's columns follow the channels-last
+    feature map, so that flattening it is free. The two heads are one matrix, with the value in the
+    last row. The hidden layer's weights come first, and all the small parameters after them.
+    """
+
+    def __init__(self, weights: Weights, spaces: Spaces) -> None:
+        super().__init__(weights)
+        *self.input_shapes, self._feature_map = map_shapes(spaces.frame_shape)
+        self.features = math.prod(self._feature_map)
+        self._parts: list[tuple[int, ...]] = [(HIDDEN, self.features)]
+        for (filters, side, _), (channels, _, _) in zip(
+            CONVOLUTIONS, self.input_shapes, strict=True
+        ):
+            self._parts += [(filters, side, side, channels), (filters,)]
+        self._parts += [(HIDDEN,), (spaces.actions + 1, HIDDEN), (spaces.actions + 1,)]
+        self._sizes = [math.prod(shape) for shape in self._parts]
+        self.size = sum(self._sizes)
+
+    def layers(self, flat: Tensor) -> list[Layer]:
+        """Views of the three convolutions, the hidden layer and the head."""
+        parts = zip(flat.split(self._sizes), self._parts, strict=True)
+        hidden, *trunk, hidden_bias, head, head_bias = (part.view(shape) for part, shape in parts)
+        convolutions = [
+            Layer(weight.permute(0, 3, 1, 2), bias)
+            for weight, bias in zip(trunk[::2], trunk[1::2], strict=True)
+        ]
+        return [*convolutions, Layer(hidden, hidden_bias), Layer(head, head_bias)]
+
+    def views(self, flat: Tensor) -> Weights:
+        *trunk, head = self.layers(flat)
+        layers = dict(zip(_TRUNK, trunk, strict=True))
+        channels, height, width = self._feature_map
+        hidden = layers["hidden"].weight.view(HIDDEN, height, width, channels).permute(0, 3, 1, 2)
+        layers["hidden"] = layers["hidden"]._replace(weight=hidden)
+        layers["policy"] = Layer(head.weight[:-1], head.bias[:-1])
+        layers["value"] = Layer(head.weight[-1:], head.bias[-1:])
+        return {
+            f"{name}.{kind}": view
+            for name, layer in layers.items()
+            for kind, view in layer._asdict().items()
+        }
 
 
 class Convolution(NamedTuple):
@@ -241,6 +301,57 @@ def _has_onednn(dtype: torch.dtype) -> bool:
     )
 
 
+# The gate: the tuned network runs only if it computes what the module does.
+
+
+# A ReLU that rounds to the other side of zero moves a gradient far more than an output.
+_OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 0.05
+_TRIAL_ROWS = 4
+
+
+def can_stand_in(spec: EngineSpec, module: nn.Module) -> bool:
+    if spec.architecture.factory is not NatureCnn or spec.architecture.is_custom:
+        return False
+    trial = _Trial(spec, copy.deepcopy(module))
+    is_same = agree(trial.outputs, _OUTPUT_TOLERANCE) and agree(
+        trial.gradients, _GRADIENT_TOLERANCE
+    )
+    if not all(spec.ranks.gather(is_same)):
+        log.warning("The Nature CNN differs from its hand-written twin, so the module itself runs")
+        return False
+    return True
+
+
+class _Trial:
+    """Both on a few frames, with weights so large and biases so uneven that any edit shows."""
+
+    def __init__(self, spec: EngineSpec, module: nn.Module) -> None:
+        generator = torch.Generator().manual_seed(0)
+        for parameter in module.parameters():
+            parameter.normal_(std=3 / math.sqrt(parameter[0].numel()), generator=generator)
+        self._spec = replace(spec, config=replace(spec.config, precision="fp32"))
+        self._module, (channels, *sides) = module, spec.envs.spaces.frame_shape
+        size = (_TRIAL_ROWS, *sides, channels)
+        self._frames = torch.randint(256, size, dtype=torch.uint8, generator=generator)
+        self._pull = torch.randn(_TRIAL_ROWS, spec.envs.spaces.actions + 1, generator=generator)
+
+    def outputs(self) -> list[tuple[Tensor, Tensor]]:
+        self._twin = TunedNetwork(self._spec, self._module.state_dict())
+        outputs, self._inputs = self._twin.forward(self._frames)
+        with torch.enable_grad():
+            logits, value = forward(self._module, self._frames.permute(0, 3, 1, 2))
+            self._defined = torch.cat([logits, value[:, None]], dim=1)
+        return list(zip(outputs.T, self._defined.detach().T, strict=True))
+
+    def gradients(self) -> list[tuple[Tensor, Tensor]]:
+        small, *factors = self._twin.backward(self._pull, self._inputs)
+        flat = torch.cat([self._twin.hidden_weight_gradient(*factors).flatten(), small])
+        found, parameters = self._twin.layout.unpack(flat), trainable(self._module)
+        defined = torch.autograd.grad(self._defined, list(parameters.values()), self._pull)
+        by_name = dict(zip(parameters, defined, strict=True))
+        return [(found[name], by_name[name]) for name in self._module.state_dict()]
+
+
 # The tuned network's optimiser step: the workers split first the rows, and then the weights.
 
 
@@ -317,5 +428,5 @@ class TunedLearner(Learner):
 
     def _backpropagate(self, samples: Tensor, targets: Tensor) -> tuple[Tensor, Gradients]:
         outputs, inputs = self._network.forward(self.frames.index_select(0, samples))
-        gradient = self._algorithm.output_gradient(outputs, targets)
+        gradient = self._output_gradient(outputs, targets)
         return outputs, self._network.backward(gradient, inputs)

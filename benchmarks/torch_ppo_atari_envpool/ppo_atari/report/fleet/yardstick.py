@@ -1,6 +1,5 @@
 """What is usual in a fleet, by medians and majorities, which a few bad nodes do not move."""
 
-import difflib
 import math
 import statistics
 from collections import Counter, defaultdict
@@ -14,8 +13,8 @@ from ppo_atari.config.options import Count, Fraction, Positive
 from ppo_atari.errors import Refused
 from ppo_atari.report.fleet.samples import Sample, Workload, by_device, mean_rate, rated
 from ppo_atari.report.uncertainty import LEVEL
-from ppo_atari.util.files import check_version, json_bytes, parsed, read_json
-from ppo_atari.util.schema import Key, fields_of, to_json
+from ppo_atari.util.files import check_version, json_bytes, read_json
+from ppo_atari.util.records import keys_of, parsed, refuse_other_keys, stored_as, to_json
 
 T = TypeVar("T", bound=Hashable)
 
@@ -32,7 +31,7 @@ class Yardstick:
     noise: Fraction = 0.0
     """The usual relative standard error of one run's rate."""
     devices: Count | None = None
-    model: Annotated[str | None, Key("device_name")] = None
+    model: Annotated[str | None, stored_as("device_name")] = None
     software: dict[str, str] = field(default_factory=dict)
     flags: dict[str, Any]
     engine: str | None = TrainingFlags.engine
@@ -172,12 +171,12 @@ def baseline_bytes(yardsticks: Sequence[Yardstick]) -> bytes:
 
 
 def read_baseline(path: Path) -> list[Yardstick]:
-    content = parsed(read_json(path, refuse_repeated_keys=True), dict, path)
+    content = parsed(read_json(path), dict, path)
     check_version(content.get("schema"), SCHEMA, path)
     yardsticks = parsed(content, _Baseline, path).workloads
-    _refuse_other_keys(content, (one.key for one in fields_of(_Baseline)), path)
+    refuse_other_keys(content, keys_of(_Baseline), path)
     for stored in content["workloads"]:
-        _refuse_other_keys(stored, (one.key for one in fields_of(Yardstick)), path)
+        refuse_other_keys(stored, keys_of(Yardstick).values(), path)
     yardsticks = [replace(one, flags=_completed(one.flags, path)) for one in yardsticks]
     distinct = min(len({x.workload for x in yardsticks}), len({x.name for x in yardsticks}))
     if not 0 < len(yardsticks) == distinct:
@@ -190,18 +189,11 @@ def _completed(flags: dict[str, Any], path: Path) -> dict[str, Any]:
     if list(flags) == ["benchmark"]:
         return parsed(flags, dict[str, str], path)
     names = flags_marked(Role.WORKLOAD)
-    _refuse_other_keys(flags, [*names, "world_size"], path)
+    refuse_other_keys(flags, [*names, "world_size"], path)
     network = parsed(flags.get("network", TrainingFlags.network), str, path, "'network'")
     # A custom network's name also gives its size.
-    checked = as_stored(parsed(flags | {"network": network.partition(" ")[0]}, TrainingFlags, path))
+    checked = as_stored(
+        TrainingFlags.from_stored(flags | {"network": network.partition(" ")[0]}, path)
+    )
     ranks: Any = parsed(flags.get("world_size", 1), Count, path, "'world_size'")
     return {x: getattr(checked, x) for x in names} | {"network": network, "world_size": ranks}
-
-
-def _refuse_other_keys(content: dict[str, Any], keys: Iterable[str], path: Path) -> None:
-    """A key that starts with an underscore is a note."""
-    known = list(keys)
-    for key in content:
-        if key not in known and not key.startswith("_"):
-            choices = ", ".join(difflib.get_close_matches(key.lower(), known, n=1) or known)
-            raise Refused(f"{path} has the key {key!r}, which would be ignored: try {choices}")

@@ -5,14 +5,13 @@ from typing import Annotated
 import pytest
 
 from ppo_atari.errors import Refused
-from ppo_atari.util.files import parsed
-from ppo_atari.util.schema import Key, Range, to_json
+from ppo_atari.util.records import Range, parsed, stored_as, to_json
 
 
 @dataclass(frozen=True)
 class Lap:
-    seconds: Annotated[float, Range(0, 60), Key("time/s")]
-    note: str | None
+    seconds: Annotated[float, Range(0, 60), stored_as("time/s")]
+    note: str | None = None
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,8 @@ def test_a_record_is_written_and_read_back_and_other_keys_are_ignored():
     race = Race([Lap(1.5, None)], {"a": 1})
     assert to_json(race) == {"laps": [{"time/s": 1.5, "note": None}], "places": {"a": 1}}
     assert parsed(to_json(race) | {"later": 1}, Race, "a.json") == race
-    assert parsed({"laps": [{"time/s": 1}], "places": None}, Race, "a.json") == Race([Lap(1, None)])
+    written_by_hand = {"laps": [{"time/s": 1}], "places": {"a": 2.0}}
+    assert parsed(written_by_hand, Race, "a.json") == Race([Lap(1, None)], {"a": 2})
 
 
 @pytest.mark.parametrize(
