@@ -53,7 +53,7 @@ class Arrangement(NamedTuple):
     """Emulator threads in each pool, if it has that many envs."""
 
 
-def arrange(spec: EngineSpec, module: nn.Module) -> Arrangement:
+def arrange(spec: EngineSpec) -> Arrangement:
     config, budget = spec.config, spec.cpu_budget
     if is_accelerator(spec.device):
         # The CPUs emulate. Any pool may use them all while the others wait for actions.
@@ -62,7 +62,7 @@ def arrange(spec: EngineSpec, module: nn.Module) -> Arrangement:
         found = Arrangement("autograd", 1, budget, 1, budget)
     else:
         workers, threads = _split_budget(budget)
-        is_tuned = can_stand_in(spec, module)
+        is_tuned = can_stand_in(spec)
         found = Arrangement("tuned" if is_tuned else "pieces", workers, threads, workers, threads)
     if spec.envs.fixed_count:
         return found._replace(pools=1)
@@ -97,7 +97,7 @@ class FastEngine(Engine):
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
         module = spec.architecture.initial(spec.config.seed)
-        arrangement = arrange(spec, module)
+        arrangement = arrange(spec)
         keep_freed_memory()
         torch.set_num_threads(arrangement.kernel_threads)
         self.torch_threads = arrangement.learner_workers * arrangement.kernel_threads

@@ -8,7 +8,6 @@ channels. In channels-last memory that is only a view, and the sums are the same
 backward kernels are faster.
 """
 
-import copy
 import logging
 import math
 import platform
@@ -309,10 +308,10 @@ _OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 0.05
 _TRIAL_ROWS = 4
 
 
-def can_stand_in(spec: EngineSpec, module: nn.Module) -> bool:
+def can_stand_in(spec: EngineSpec) -> bool:
     if spec.architecture.factory is not NatureCnn or spec.architecture.is_custom:
         return False
-    trial = _Trial(spec, copy.deepcopy(module))
+    trial = _Trial(spec, spec.architecture.skeleton().to_empty(device="cpu"))
     is_same = agree(trial.outputs, _OUTPUT_TOLERANCE) and agree(
         trial.gradients, _GRADIENT_TOLERANCE
     )
