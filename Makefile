@@ -11,10 +11,11 @@ Development
   make perf          speed beside other trainers, or another commit
   make perf-gpu      the GPU tests and the speed table, on a GPU
   make perf-model    the model of a GPU node
+  make perf-verdicts how often fleet is wrong, on made-up fleets
   make check-wheel   build the wheel, and run it in a clean environment
 endef
 
-.PHONY: test lint test-tools perf perf-gpu perf-model check-wheel
+.PHONY: test lint test-tools perf perf-gpu perf-model perf-verdicts check-wheel
 
 help::
 	@:$(info $(DEVELOPMENT_HELP))
@@ -41,6 +42,9 @@ perf-gpu: test-tools
 
 perf-model: test-tools
 	@$(BIN)/python -m perf.model $(value ARGS)
+
+perf-verdicts: test-tools
+	@$(BIN)/python -m perf.verdicts $(value ARGS)
 
 check-wheel:
 	$(PYTHON) .ci/check_wheel.py

@@ -49,6 +49,7 @@ def clean_surroundings(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("MILABENCH_GPU_ARCH", "cpu")  # On a GPU milabench kills other processes.
     monkeypatch.setenv("PYTHONPATH", f"{STAND_INS}:{PACK}:{TESTS}")
+    monkeypatch.setenv("COLUMNS", "1000")  # So that no phrase is wrapped.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Tests run side by side.
     yield

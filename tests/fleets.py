@@ -11,32 +11,52 @@ from support import FORMAT_1, result_in
 NAME = "torch_ppo_atari_envpool"
 RATE, STEPS, MODEL = 20_000, 16_384, "NVIDIA H100"
 _SHARES = {"emulation": 0.5, "inference": 0.1, "update": 0.4}
+JUNE_1 = 1_780_315_200  # 2026, at noon.
+HEALTHY = {
+    **{"driver": "580.1", "power_limit_watts": 700, "memory_clock_mhz": 2619, "pcie_width": 16},
+    **{"ecc_enabled": True, "uncorrected_ecc_errors": 0, "earlier_uncorrected_ecc_errors": 0},
+}
 _RESULT = result_in(FORMAT_1 / "run" / NAME / "D0")
 
 
 def process(
-    folder, host, device, rates, name=NAME, repeat=None, slow_phase=None, watts=None, **changes
+    folder,
+    host,
+    device,
+    rates,
+    name=NAME,
+    repeat=None,
+    slow_phase=None,
+    watts=None,
+    day=0,
+    gpu=None,
+    **changes,
 ):
     """`changes` are merged into result.json. `slow_phase` takes all the time that is lost."""
     tag = [name] + [f"R{repeat}"] * (repeat is not None)
     output = f"{'.'.join(tag)}/D{device}"
-    result = _RESULT | {"contention": None}
+    start = JUNE_1 + 86_400 * day + 60 * (repeat or 0)
+    result = _RESULT | {"contention": None, "limit": _RESULT["limit"] | {"gflops": 400_000}}
     result["machine"] = result["machine"] | {"hostname": host, "accelerator": MODEL}
+    result["resources"] = result["resources"] | {"device": "cuda:0"}
+    result["gpus"] = [HEALTHY | {"uuid": f"GPU-{host}-{device}"} | (gpu or {})]
     for key, value in changes.items():
         result[key] = (result.get(key) or {}) | value if isinstance(value, dict) else value
     Path(folder, output).mkdir(parents=True)
     Path(folder, output, "result.json").write_text(json.dumps(result))
 
-    config = {"name": name, "tag": [*tag, f"D{device}"], "device": device}
-    events = [("config", config), ("start", {"command": ["voir", "main.py"]})]
-    events += [("message", {"output_dir": output}), _reading(device, 999, 60)]
-    lines, now = [], 1000.0
+    config = {"name": name, "tag": [*tag, f"D{device}"], "device": device, "hostname": host}
+    events = [("config", config), ("start", {"command": ["voir", "main.py"], "time": start})]
+    events += [("message", {"output_dir": output}), _reading(device, start, 60)]
+    lines, now = [], start + 1
     for number, rate in enumerate(rates, start=1):
         seconds = STEPS / rate
         usual = STEPS / RATE if slow_phase else seconds
         phases = {
             x: share * usual + (seconds - usual) * (x == slow_phase) for x, share in _SHARES.items()
         }
+        moved = 0.01 * usual * (-1) ** number  # The phases also move against each other.
+        phases |= {"emulation": phases["emulation"] + moved, "update": phases["update"] - moved}
         lines.append({"iteration": number, "steps": STEPS, "seconds": seconds, "warmup": False})
         lines[-1]["phases"] = phases
         events += [_reading(device, now + seconds / 2, watts)] if watts else []
@@ -56,10 +76,12 @@ def _reading(device, time, watts):
     return "data", {"task": "main", "time": time, "gpudata": gpudata}
 
 
-def node(host, gpus=8, speed=1.0, noise=0.015, count=12, odd=None, run="run", **options):
+def node(
+    host, gpus=8, speed=1.0, noise=0.015, count=12, odd=None, run="run", folder=None, **options
+):
     """`odd` has, for some GPUs, the options in which they differ. Returns the run's folder."""
-    folder = Path("fleet", host.encode().hex() if not host.isalnum() else host, run)
-    generator = np.random.default_rng([*f"{host}{run}{options.get('repeat')}".encode()])
+    folder = Path("fleet", folder or (host if host.isalnum() else host.encode().hex()), run)
+    generator = np.random.default_rng([*f"{folder}{options.get('repeat')}".encode()])
     for device in range(gpus):
         own = options | (odd or {}).get(device, {})
         mean = RATE * own.pop("speed", speed) * (1 + noise / 3 * generator.normal())

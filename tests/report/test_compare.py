@@ -1,14 +1,15 @@
+import csv
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from fleets import node
-from folders import output_folder, steady
-from ppo_atari.report import uncertainty
-from ppo_atari.report.figures import perf
-from support import strict
+from fleets import NAME, RATE, node
+from folders import data_file, output_folder, steady, write_lines
+from ppo_atari.measurements import uncertainty
+from support import lines_in, strict
 
 
 def folder(name, rates, **changes):
@@ -34,7 +35,10 @@ def test_verdicts_exit_0_unless_a_ratio_is_demanded(run, rates, verdict, gate):
 
 def test_a_failed_run_passes_no_acceptance_test(run):
     pair = folder("a", steady(100)), folder("b", steady(200), status="failed")
-    assert "run B did not succeed" in run("compare", *pair, "--fail-below", "0.9", status=1).err
+    assert (
+        "run B, the process did not succeed"
+        in run("compare", *pair, "--fail-below", "0.9", status=1).err
+    )
 
 
 def test_what_differs_in_machine_and_versions_is_listed(run):
@@ -46,7 +50,7 @@ def test_what_differs_in_machine_and_versions_is_listed(run):
 def test_every_flag_that_differs_is_listed(run):
     flags = {"gamma": 0.9, "torch_deterministic": False, "seed": 7, "output_dir": "b"}
     pair = folder("a", steady(100)), folder("b", steady(100), config=flags)
-    listed = run("compare", *pair).out.partition("differs")[2].splitlines()[1:]
+    listed = run("compare", *pair).out.partition("differs")[2].split("\n\n")[0].splitlines()[1:]
     assert [line.split()[0] for line in listed] == ["--seed", "--gamma", "--torch-deterministic"]
 
 
@@ -56,7 +60,7 @@ def test_every_flag_that_differs_is_listed(run):
         ({}, ""),
         ({"gpus": 7}, "7 of the 8 devices"),
         ({"odd": {5: {"speed": 0.7}}}, "B's slowest is device 5"),
-        ({"odd": {5: {"gpus": [{"uuid": "a", "corrected_ecc_errors": 1}]}}}, "new ECC errors"),
+        ({"odd": {5: {"gpu": {"corrected_ecc_errors": 1}}}}, "new ECC errors"),
     ],
 )
 def test_the_gate_holds_every_gpu(run, fault, cause):
@@ -130,7 +134,8 @@ def share_called_different(correlation, count, gain, pairs=1500):
     series = (1000 * (1 + 0.05 * shocks) * [1, gain]).transpose(1, 2, 0).tolist()
     return np.mean(
         [
-            abs(math.log(perf(b) / perf(a))) > math.log(uncertainty.margin_of_ratio(a, b))
+            abs(math.log(sum(b) / sum(a)))
+            > math.log(uncertainty.margin(*map(uncertainty.error_of_mean, (a, b))))
             for a, b in series
         ]
     )
@@ -146,3 +151,89 @@ def test_like_runs_are_called_different_no_more_often_than_stated(correlation, c
 
 def test_a_real_difference_is_found():
     assert share_called_different(0.4, 30, gain=1.1) > 0.8
+
+
+@pytest.fixture
+def compare(run):
+    return lambda *words, status=0: strict(run("compare", *words, "--json", status=status).out)
+
+
+def test_a_pause_makes_a_run_slower_and_is_charged_to_its_own_phase(compare):
+    paused = [*steady(1.1 * RATE, 29), 16_384 / 5.7]
+    a, b = node("a", 1, rates=steady(RATE)), node("b", 1, rates=paused)
+    assert compare(a, b)["ratio"] == pytest.approx(0.9, abs=0.005)
+    late = node("c", 1, rates=[RATE] * 29 + [16_384 / 60.8192], slow_phase="update")
+    assert compare(a, late)["phases"]["emulation"]["change"] == pytest.approx(0, abs=1e-3)
+
+
+def test_ranks_have_the_same_milliseconds_in_compare_and_in_fleet(run, compare):
+    ranks = folder("a", steady(400), resources={"world_size": 4})
+    (yardstick,) = strict(run("fleet", ranks, "--json", "--min-rate=1").out)["yardsticks"]
+    assert compare(ranks, ranks)["phases"]["update"]["a"] == pytest.approx(4000, rel=1e-3)
+    assert yardstick["phases"]["update"] == pytest.approx(4000, rel=1e-3)
+
+
+CONTENDED = {"cpus_used_by_others": 9, "contended": True, "throttled_share": 0}
+
+
+@pytest.mark.parametrize(
+    "trouble", [{"contention": CONTENDED}, {"gpu": {"throttled": True}}, {"count": 1}], ids=str
+)
+def test_an_unsound_a_is_no_yardstick(compare, trouble):
+    for repeat in (0, 1):
+        a, b = node("a", 2, 0.5, repeat=repeat, **trouble), node("b", 2, repeat=repeat)
+    assert compare(a, b, "--fail-below=0.9", status=1)["gate"] == "inconclusive"
+
+
+def test_a_loss_within_the_noise_is_inconclusive_and_does_not_pass(compare):
+    a, b = repeated("a", [0.95, 1.0, 1.05]), repeated("b", [0.88, 0.93, 0.98])
+    assert compare(a, b, "--fail-below=0.95", status=1)["gate"] == "inconclusive"
+
+
+def test_unlike_things_are_refused(refused):
+    mixed, plain = node("a", 2, odd={1: {"config": {"num_envs": 9}}}), node("b", 2)
+    assert "--num-envs 2 and 9" in refused("compare", plain, mixed)
+    assert "differ in" in refused("compare", plain, node("c", 2).parent.parent)
+    data_file("old", 0, steady(7000))
+    fixed = {"num_envs": 128, "num_steps": 128, "num_minibatches": 16, "precision": "tf32"}
+    assert "torchatari" in refused("compare", "old", node("d", 1, config=fixed))
+    assert "one for each" in refused("compare", plain, plain, "--price=1")
+    assert "give two" in refused("compare", plain, plain, plain, "--fail-below=1")
+
+
+def test_fewer_and_faster_gpus_are_faster_each_and_slower_as_a_node(compare):
+    found = compare(node("a", 8, noise=0), node("b", 4, 1.2, noise=0, gpu={"pcie_width": 8}))
+    assert (found["ratio"], found["node_ratio"]) == pytest.approx((1.2, 0.6))
+    assert (found["verdict"], found["differences"]["pcie_width"]) == ("mixed", [16, 8])
+
+
+def test_three_machines_with_two_workloads_on_one_page(run, compare):
+    for host, gpus, speed, watts in (("a", 8, 1, 600), ("b", 4, 1.5, 450), ("c", 8, 0.5, 100)):
+        common = {"gpus": gpus, "noise": 0, "watts": watts}
+        node(host, speed=speed, name=f"{NAME}-fixed", **common)
+        wide = {"run": "wide", "config": {"network": "resnet"}}
+        node(host, speed=speed / 5, name=f"{NAME}-resnet", **wide, **common)
+    words = ["fleet/a", "fleet/b", "fleet/c", "--price", 400, 200, 160]
+    found = compare(*words, "--csv=a.csv", "--html=a.html")
+    keys = ("gpus", "rate_per_gpu", "rate_per_node", "joules_per_step", "rate_per_price")
+    second = [found["machines"][1][key] for key in (*keys, "seconds_for_10m_steps")]
+    assert second == pytest.approx([4, 30_000, 120_000, 0.015, 600, 1e7 / 30_000])
+    assert [one["machines"][0]["rate_per_gpu"] for one in found["workloads"]] == pytest.approx(
+        [20e3, 4e3]
+    )
+    assert len(list(csv.DictReader(Path("a.csv").read_text().splitlines()))) == 6
+    answer = run("compare", *words).out.splitlines()[0]
+    assert answer.startswith("fixed: A is the fastest, at 160,000 steps/s for the node")
+    assert "B gives the most for its price. C uses the least energy" in answer
+    assert "a, b, c: fixed and resnet, 2026-06-01" in Path("a.html").read_text()
+
+
+def test_the_estimate_for_twice_the_cpus_foretells_a_real_nodes_rate(compare):
+    """Mila's runs on an L40S gave 5,937, 8,982 and 10,735 steps/s on 6, 12 and 24 cores."""
+    made = folder("a", [8982] * 12, resources={"device": "cuda:0", "cpu_budget": 12})
+    emulation = 1000 / 5937 - 1000 / 8982  # What doubles on half of the cores.
+    phases = {"emulation": emulation, "update": 1000 / 8982 - emulation}
+    write_lines(made / "iterations.jsonl", [line | {"phases": phases} for line in lines_in(made)])
+    found = compare(made, made)["machines"][0]
+    assert found["estimate_half_cpus"] == pytest.approx(5937)
+    assert found["estimate_twice_cpus"] == pytest.approx(10_735, rel=0.15)

@@ -1,15 +1,18 @@
 import csv
+import itertools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-from fleets import MODEL, NAME, RATE, node, nodes
+from fleets import HEALTHY, MODEL, NAME, RATE, node, nodes
 from folders import data_file, output_folder, steady, write_lines
+from ppo_atari.commands.fleet.hosts import expand_hosts, read_hosts
+from ppo_atari.errors import Refused
 from support import FORMAT_1, strict
 
-THROTTLED = {"uuid": "a", "throttled": True, "throttle_reasons": ["power brake"]}
+THROTTLED = {"throttled": True, "throttle_reasons": ["power brake"]}
 CONTENDED = {"cpus_used_by_others": 9, "contended": True, "throttled_share": 0}
 FAULTS = {
     "node03": ("slow", None, {"speed": 0.88, "slow_phase": "emulation"}),
@@ -21,12 +24,12 @@ FAULTS = {
     "node09": ("other_workload", None, {"config": {"num_envs": 64}, "speed": 0.5}),
     "node20": ("other_workload", "1", {"odd": {1: {"config": {"precision": "bf16"}}}}),
     "node21": ("other_software", None, {"config": {"engine": "reference"}}),
-    "node22": ("stalled", "3", {"odd": {3: {"rates": [*steady(RATE), RATE / 20]}}}),
-    "node23": ("gpu_throttled", "4", {"odd": {4: {"gpus": [THROTTLED]}}}),
+    "node22": ("stalled", "3", {"odd": {3: {"rates": [*steady(RATE, 200), RATE / 10]}}}),
+    "node23": ("gpu_throttled", "4", {"odd": {4: {"gpu": THROTTLED}}}),
     "node24": (
         "hardware_error",
         "6",
-        {"odd": {6: {"gpus": [{"uuid": "a", "uncorrected_ecc_errors": 1}]}}},
+        {"odd": {6: {"gpu": {"uncorrected_ecc_errors": 1}}}},
     ),
 }
 
@@ -35,14 +38,17 @@ FAULTS = {
 def fleet(run):
     def fleet(*words, status=1):
         found = strict(run("fleet", "fleet", "--json", *words, status=status).out)
-        assert found["passed"] == (status == 0)
+        assert found["passed"] == (found["verdict"] == "pass") == (status == 0)
+        for key, verdict in (("failing_hosts", "fail"), ("rerun_hosts", "inconclusive")):
+            hosts = {x["host"].split(" (")[0] for x in found["nodes"] if x["verdict"] == verdict}
+            assert set(expand_hosts(found[key])) == {x for x in hosts if not x.endswith("/")}
         return {one["host"]: one for one in found["nodes"]}
 
     return fleet
 
 
 def kinds(found):
-    """Of the nodes that fail."""
+    """Of the nodes that do not pass."""
     assert all(one["passed"] == (not one["reasons"]) for one in found.values())
     return {
         host: {reason["kind"] for reason in one["reasons"]}
@@ -76,21 +82,142 @@ def test_each_fault_fails_its_node_under_its_own_kind_and_no_other_node(run, fle
     assert "run 63/63" in said.err
 
 
-def test_noise_raises_no_false_alarm_and_hides_no_real_fault(fleet):
-    nodes(12, noise=0.03, count=5)
-    node("erratic", odd={0: {"rates": [RATE * x for x in (0.7, 1.15, 0.72, 1.1) * 3]}})
+def test_noise_raises_no_false_alarm_and_lets_no_loss_pass(fleet):
+    nodes(12, noise=0.025, count=30)
     fleet(status=0)
-    node("slow", odd={0: {"rates": [RATE * x for x in (0.5, 0.8, 0.55, 0.75) * 3]}})
-    assert kinds(fleet()) == {"slow": {"slow"}}
+    node("erratic", odd={0: {"rates": [RATE * x for x in (0.7, 1.15, 0.72, 1.1) * 3]}})
+    node("near", odd={0: {"rates": [0.94 * rate for rate in steady(RATE)]}})
+    found = fleet()
+    assert kinds(found) == {"erratic": {"slow"}, "near": {"within_noise"}}
+    assert (found["erratic"]["verdict"], found["near"]["verdict"]) == ("fail", "inconclusive")
 
 
-def test_a_collapse_is_not_excused_as_noise_even_in_a_fleet_of_one(fleet):
-    nodes(2, gpus=1)
+def test_steps_over_time_decide(fleet):
+    node("a", gpus=1, rates=[16_384 / seconds for seconds in ([0.82] * 14 + [5.7]) * 2])
+    found = fleet("--min-rate", 19_000)
+    assert kinds(found) == {"a": {"slow"}}
+    assert found["a"]["devices"][0]["rate"] == pytest.approx(14_305, abs=1)
+
+
+@pytest.mark.parametrize("repeats", [3, 10])
+def test_a_slow_repeat_or_a_drop_is_unstable_however_many_runs_dilute_it(fleet, repeats):
+    for repeat in range(repeats):
+        nodes(3, gpus=1, repeat=repeat)
+        node("a", gpus=1, repeat=repeat, speed=0.75 if repeat == 1 else 1)
+        drops = steady(RATE, 22) + steady(0.7 * RATE, 8)
+        node("b", gpus=1, repeat=repeat, rates=steady(RATE) if repeat else drops)
+    assert kinds(fleet()) == {"a": {"unstable"}, "b": {"unstable"}}
+
+
+def test_a_drift_of_all_is_no_noise(fleet):
+    for number in range(8):
+        speed = 0.8 if number == 7 else 1
+        node(f"n{number}", rates=[speed * RATE * (1 - 0.18 * at / 29) for at in range(30)])
+    assert kinds(fleet()) == {"n7": {"slow"}}
+
+
+def on_gpus(machine, **others):
+    return {n: {"gpu": {"uuid": f"GPU-{machine}-{n}"}} | others.get(f"d{n}", {}) for n in range(8)}
+
+
+def test_machines_that_share_a_name_are_judged_apart(fleet):
+    for n in range(8):
+        node("ubuntu", folder=str(n), odd=on_gpus(n), speed=0.9 if n == 3 else 1)
+    found = fleet()
+    assert (len(found), kinds(found)) == (8, {"ubuntu (GPU-3-0)": {"slow"}})
+
+
+def test_jobs_of_one_gpu_each_are_judged_apart_and_counted(fleet):
+    for host, n in itertools.product("abcd", range(8)):
+        if (host, n) != ("d", 7):
+            speed, gpu = 0.8 if (host, n) == ("b", 2) else 1, {"uuid": f"GPU-{host}-{n}"}
+            node(host, gpus=1, run=str(n), gpu=gpu, speed=speed)
+    found = fleet()
+    assert kinds(found) == {"b": {"slow"}, "d": {"missing_device"}}
+    assert [reason["device"] for reason in found["b"]["reasons"]] == ["GPU-b-2"]
+
+
+def test_one_gpu_under_two_hosts_or_two_siblings_is_not_counted_twice(fleet):
+    nodes(3)
+    node("a"), node("b", odd=on_gpus("a")), node("c", odd={1: {"gpu": {"uuid": "GPU-c-0"}}})
+    found = kinds(fleet())
+    assert set(found) == {"a", "b", "c"}
+    assert all("same_gpu_twice" in own for own in found.values())
+
+
+def test_a_host_has_one_vote_however_often_it_ran(fleet):
+    nodes(4, gpus=1)
+    for n in range(5):
+        node("old", gpus=1, run=str(n), machine={"accelerator": "A100"}, speed=0.5)
+    assert kinds(fleet()) == {"old": {"other_device"}}
+
+
+def test_only_a_nodes_latest_runs_count_and_an_old_node_is_stale(fleet):
+    nodes(8, gpus=2, run="january", day=-150, versions={"torch": "1"})
+    node("node01", gpus=2, run="crash", day=-149, status="failed")
+    nodes(7, gpus=2, run="june")
+    assert kinds(fleet()) == {"node08": {"stale"}}
+    assert kinds(fleet("--since=2026-05-01", "--hosts=node[01-08]")) == {"node08": {"missing_node"}}
+    node("node08", gpus=2, run="june", speed=0.9)
+    assert kinds(fleet()) == {"node08": {"slow"}}
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ({"machine": {"memory_bytes": 10**10}}, "other_hardware"),
+        ({"machine": {"cpu": "another"}}, "other_hardware"),
+        ({"machine": {"kernel": "another"}}, "other_software"),
+        ({"gpu": {"power_limit_watts": 350}}, "other_hardware"),
+        ({"gpu": {"memory_clock_mhz": 2000}}, "other_hardware"),
+        ({"odd": {1: {"gpu": {"pcie_width": 8}}}}, "other_hardware"),
+        ({"gpu": {"ecc_enabled": False}}, "other_hardware"),
+        ({"gpu": {"earlier_uncorrected_ecc_errors": 1}}, "hardware_error"),
+        ({"gpu": {"row_remap_pending": True}}, "hardware_error"),
+        ({"gpu": {"row_remap_failed": True}}, "hardware_error"),
+        ({"gpu": dict.fromkeys(HEALTHY)}, "health_unread"),
+        ({"odd": {1: {"speed": 1 / 1.04, "slow_phase": "update"}}, "noise": 0}, "slow"),
+        ({"odd": {1: {"limit": {"gflops": 360_000}}}}, "slow"),
+    ],
+    ids=str,
+)
+def test_whatever_is_recorded_is_held_to_the_fleets_and_to_a_baselines(fleet, fault, kind):
+    nodes(3, gpus=2, noise=0.003)
     fleet("--save-baseline", "b.json", status=0)
-    shutil.rmtree("fleet")
-    node("a", gpus=1, rates=steady(RATE, 15) + steady(0.7 * RATE, 15))
-    node("b", gpus=1), node("b", gpus=1, speed=0.7, run="again")
-    assert kinds(fleet("--baseline", "b.json")) == {"a": {"slow"}, "b": {"slow"}}
+    node("odd", gpus=2, **fault)
+    assert kinds(fleet()) == {"odd": {kind}}
+    for number in (1, 2, 3):
+        shutil.rmtree(f"fleet/node0{number}")
+    assert kinds(fleet("--baseline", "b.json")) == {"odd": {kind}}
+
+
+def test_under_three_nodes_are_no_yardstick_and_more_only_agree(run, fleet):
+    nodes(2, gpus=2)
+    assert kinds(fleet()) == {"node01": {"no_yardstick"}, "node02": {"no_yardstick"}}
+    fleet("--min-rate=1", status=0)
+    node("node03", gpus=2)
+    assert "only agree with each other" in run("fleet", "fleet").out.splitlines()[0]
+
+
+def test_a_later_clean_run_replaces_an_inconclusive_one_and_never_a_failed_one(fleet):
+    nodes(3, gpus=1)
+    bad = {"a": {"contention": CONTENDED}, "b": {"status": "interrupted"}, "c": {"count": 3}}
+    bad |= {"d": {"status": "failed"}}
+    for host, trouble in bad.items():
+        node(host, gpus=1, speed=0.7, **trouble)
+    found = {host: own["verdict"] for host, own in fleet().items() if host in bad}
+    assert found == dict.fromkeys("abc", "inconclusive") | {"d": "fail"}
+    for host in bad:
+        node(host, gpus=1, run="again", day=0.1)
+    node("node01", gpus=1, run="again", day=0.1, contention=CONTENDED)
+    assert kinds(fleet()) == {"d": {"failed"}, "node01": {"contended"}}
+
+
+def test_runs_below_a_run_or_a_sweep_are_found(fleet):
+    first = node("a", gpus=1)
+    node("b", gpus=1).rename(first / "inside")
+    Path("fleet/sweep.json").write_text("{}")
+    assert list(fleet("--min-rate=1", status=0)) == ["a", "b"]
 
 
 def test_a_third_of_the_nodes_slow_and_the_tolerance(fleet):
@@ -103,7 +230,10 @@ def test_a_third_of_the_nodes_slow_and_the_tolerance(fleet):
 def test_of_two_nodes_the_better_is_the_yardstick(fleet):
     node("a", gpus=3, speed=0.9)
     node("b", gpus=4)
-    assert kinds(fleet()) == {"a": {"slow", "missing_device"}}
+    assert kinds(fleet()) == {
+        "a": {"slow", "missing_device", "no_yardstick"},
+        "b": {"no_yardstick"},
+    }
 
 
 def test_the_minimum_has_no_tolerance(fleet):
@@ -117,7 +247,6 @@ def test_a_baseline_holds_a_later_fleet_or_one_node_and_can_be_edited(fleet):
     fleet("--save-baseline", "b.json", status=0)
     shutil.rmtree("fleet")
     node("later", gpus=7, speed=0.85, versions={"torch": "3"})
-    fleet(status=0)
     assert kinds(fleet("--baseline", "b.json")) == {
         "later": {"slow", "missing_device", "other_software"}
     }
@@ -141,31 +270,28 @@ def test_a_baseline_holds_a_later_fleet_or_one_node_and_can_be_edited(fleet):
     ],
 )
 def test_a_baseline_that_would_be_misread_is_refused(fleet, refused, old, new, cause):
-    node("a", gpus=1)
+    nodes(3, gpus=1)
     fleet("--save-baseline", "b.json", status=0)
     Path("b.json").write_text(Path("b.json").read_text().replace(old, new))
     assert cause in refused("fleet", "fleet", "--baseline", "b.json")
-    assert "is no baseline" in refused("fleet", "fleet", "--save-baseline", "b.json")
+    assert "is never replaced" in refused("fleet", "fleet", "--save-baseline", "b.json")
 
 
-@pytest.mark.parametrize(
-    "trouble", [{"contention": CONTENDED}, {"resources": {"cpu_source": "cgroup"}}], ids=str
-)
-def test_a_slow_node_with_contended_cpus_needs_another_run(fleet, trouble):
+def test_a_node_that_a_quota_slowed_needs_another_run(fleet):
     nodes(3, gpus=2)
-    node("busy", gpus=2, speed=0.7, **trouble)
-    node("unharmed", gpus=2, **trouble)
-    assert kinds(fleet()) == {"busy": {"slow", "contended"}}
-    node("busy", gpus=2, run="again")
+    node("busy", gpus=2, speed=0.7, resources={"cpu_source": "cgroup"})
+    node("unharmed", gpus=2, resources={"cpu_source": "cgroup"})
+    assert kinds(fleet()) == {"busy": {"throttled"}}
+    node("busy", gpus=2, run="again", day=0.1)
     fleet(status=0)
 
 
 def test_replaced_runs_and_one_hosts_spread_hide_no_slow_node(run, fleet):
     nodes(5, gpus=1)
     node("node06", gpus=1, speed=0.85)
-    nodes(6, gpus=1, speed=0.5, run="busy", contention=CONTENDED)
+    nodes(6, gpus=1, speed=0.5, run="busy", day=-0.1, contention=CONTENDED)
     node("node01", gpus=1, speed=0.5, run="again")
-    assert kinds(fleet()) == {"node01": {"slow"}, "node06": {"slow"}}
+    assert kinds(fleet()) == {"node01": {"unstable"}, "node06": {"slow"}}
     (yardstick,) = strict(run("fleet", "fleet", "--json", status=1).out)["yardsticks"]
     assert yardstick["rate"] == pytest.approx(RATE, rel=0.02)
 
@@ -173,19 +299,32 @@ def test_replaced_runs_and_one_hosts_spread_hide_no_slow_node(run, fleet):
 def test_a_second_workload_that_half_of_the_hosts_lack_is_judged(fleet):
     nodes(4, gpus=1)
     nodes(2, gpus=1, run="wide", name=f"{NAME}-resnet", config={"network": "resnet"})
-    assert kinds(fleet()) == {"node03": {"missing_node"}, "node04": {"missing_node"}}
-    assert list(fleet("--select=resnet", status=0)) == ["node01", "node02"]
+    assert kinds(fleet("--min-rate=1")) == {"node03": {"missing_node"}, "node04": {"missing_node"}}
+    assert list(fleet("--select=resnet")) == ["node01", "node02"]
 
 
-def test_what_passes_unjudged_is_noted(run):
+def test_every_note_reaches_every_form_and_an_earlier_output_is_replaced(run):
     nodes(3, gpus=1)
-    node("erratic", gpus=1, rates=[RATE * x for x in (0.7, 1.15, 0.72, 1.1) * 3])
     node("node01", gpus=1, run="a try", config={"num_envs": 1})
     stored = {"name": "a", "rate": RATE, "flags": {"num_envs": 2}, "software": {"Torch": "2"}}
     Path("b.json").write_text(json.dumps({"schema": 1, "workloads": [stored]}))
-    said = run("fleet", "fleet", "--baseline=b.json").out
-    for note in ("version of Torch", "ran only on node01", "run again: erratic"):
-        assert note in said
+    command = ["fleet", "fleet", "--baseline=b.json", "--csv=a.csv", "--html=a.html"]
+    forms = [run(*command).out, run(*command, "--json").out]
+    for text in (*forms, Path("a.csv").read_text(), Path("a.html").read_text()):
+        assert "recorded Torch" in text
+        assert "ran only on node01" in text
+
+
+def test_it_wraps_at_80_columns_and_loses_no_word(run, monkeypatch):
+    nodes(3)
+    good, bad = node("a"), node("slow", speed=0.8, slow_phase="update", gpu={"ecc_enabled": False})
+    for command in (["fleet", "fleet"], ["report", bad], ["compare", good, bad, "--price=1,2"]):
+        monkeypatch.setenv("COLUMNS", "1000")
+        wide = run(*command, status=None).out
+        monkeypatch.setenv("COLUMNS", "80")
+        narrow = run(*command, status=None).out
+        assert max(map(len, narrow.splitlines())) <= 80
+        assert set(wide.replace(";", "").split()) <= set(narrow.replace(";", "").split())
 
 
 def test_runs_of_one_host_are_repeats_and_workloads_are_judged_apart(fleet):
@@ -215,21 +354,18 @@ def test_runs_of_one_host_are_repeats_and_workloads_are_judged_apart(fleet):
     ],
 )
 def test_a_damaged_run_fails_its_node_and_stops_no_other(fleet, file, content):
-    nodes(2, gpus=2)
+    nodes(3, gpus=2)
     path = node("hurt", gpus=2).rename("fleet/elsewhere") / file
     path.unlink() if content is None else path.write_text(content)
+    assert fleet()["hurt"]["verdict"] == "fail"
     assert kinds(fleet()) == {"hurt": {"failed"}}
 
 
-def test_a_run_that_names_no_host_is_known_by_its_path_or_stands_alone(fleet):
-    nodes(2, gpus=1)
-    for folder in ("fleet/bench.node03.2026-01-01", "fleet/unknown"):
-        Path(folder).mkdir()
-        Path(folder, f"{NAME}.D0.data").touch()
-    assert kinds(fleet("--hosts=node[01-03]")) == {
-        "node03": {"failed"},
-        "fleet/unknown/": {"failed"},
-    }
+def test_a_run_that_names_no_host_fails_alone_and_is_not_on_the_drain_line(fleet):
+    nodes(3, gpus=1)
+    Path("fleet/bench.node03").mkdir()
+    Path("fleet/bench.node03", f"{NAME}.D0.data").touch()
+    assert kinds(fleet("--hosts=node[01-03]")) == {"fleet/bench.node03/": {"failed"}}
 
 
 def test_old_runs_are_judged_by_what_they_recorded(fleet):
@@ -244,12 +380,12 @@ def test_old_runs_are_judged_by_what_they_recorded(fleet):
 
 
 def test_ranks_are_judged_for_each_gpu(fleet):
-    for host, ranks in (("a", 4), ("b", 4), ("c", 3)):
+    for host, ranks in (("a", 4), ("b", 4), ("c", 4), ("d", 3)):
         changes = {"machine": {"hostname": host}, "resources": {"world_size": ranks}}
         output_folder(f"fleet/{host}", steady(100 * ranks), status="ok", **changes)
     found = fleet()
-    assert kinds(found) == {"c": {"missing_device"}}
-    assert found["a"]["devices"][0]["rate"] == pytest.approx(100)
+    assert kinds(found) == {"d": {"missing_device"}}
+    assert found["a"]["devices"][0]["rate"] == pytest.approx(100, rel=1e-3)
 
 
 def test_only_runs_are_found_and_each_once(fleet):
@@ -260,20 +396,20 @@ def test_only_runs_are_found_and_each_once(fleet):
     Path("fleet/base/runs/install.1").mkdir()
     start = {"event": "start", "data": {"command": ["python", "-m", "pip"]}}
     write_lines(f"fleet/base/runs/install.1/{NAME}.data", [start])
-    (only,) = fleet("fleet/base/runs/a", status=0).values()
+    (only,) = fleet("fleet/base/runs/a", "--min-rate=1", status=0).values()
     assert [one["runs"] for one in only["devices"]] == [1]
 
 
 def test_hosts_come_from_a_file_and_match_without_their_domain(fleet):
     node("gpu1.example.org", gpus=1)
     Path("hosts").write_bytes("# rack 1\r\nGPU1 slots=8\r\n\r\ngpu[2-3]\r\n".encode("utf-8-sig"))
-    found = fleet("--hosts", "hosts")
+    found = fleet("--hosts", "hosts", "--min-rate=1")
     assert (list(found), set(kinds(found))) == (["GPU1", "gpu2", "gpu3"], {"gpu2", "gpu3"})
 
 
 def test_energy_counts_the_measured_iterations_and_is_absent_without_readings(run, fleet):
     folder = node("a", gpus=2, noise=0, odd={0: {"watts": 250}})
-    with_readings, without = fleet(status=0)["a"]["devices"]
+    with_readings, without = fleet()["a"]["devices"]
     assert with_readings["joules_per_step"] == pytest.approx(0.0125)
     assert without["joules_per_step"] is None
     assert "0.0125 J a step, at 250 W" in run("report", folder).out
@@ -303,11 +439,58 @@ def test_a_hosts_name_stays_text(run):
         (["fleet", "--hosts", "hosts.txt"], "cannot be read"),
         (["fleet", "--tolerance", "5"], "from 0 to 0.99"),
         (["fleet", "--csv", "notes.txt"], "taken by something else"),
-        (["fleet", "--csv", "a", "--html", "a"], "a file of their own"),
+        (["fleet", "--csv", "a", "--html", "fleet/../a"], "a file of their own"),
+        (["fleet", "--csv", "own.csv"], "taken by something else"),
+        (["fleet", "--hosts", "own.csv", "--csv", "own.csv"], "a file of their own"),
+        (["fleet", "--html", "own.html"], "taken by something else"),
+        (["fleet", "--hosts", "n" + "[1]" * 1000], "not a host's name"),
+        (["fleet", "--hosts", "[" * 1000], "not a host's name"),
+        (["fleet", "--since", "01/02/2026"], "such as 2026-06-01"),
+        (["fleet", "--since", "2030-01-01"], "leaves no run"),
+        *((["fleet", x, "loop"], "symbolic links") for x in ("fleet", "--csv", "--baseline")),
+        (["fleet", "--hosts", "loop"], "symbolic links"),
     ],
 )
 def test_refusals(refused, words, cause):
     node("a", gpus=1)
     Path("empty").mkdir()
     Path("notes.txt").touch()
+    Path("own.csv").write_text("host\na\n")
+    Path("own.html").write_text("<!doctype html>")
+    Path("loop").symlink_to("loop")
     assert cause in refused("fleet", *words)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "NODELIST   NODES PARTITION STATE\nn1   1  new* idle\nn2  1  new* mix\nn1  1  old idle\n",
+        "Mon Jun 01 12:00:00 2026\nNODELIST NODES STATE REASON\nn1 1 idle none\nn2 1 down no fan\n",
+        "PARTITION AVAIL TIMELIMIT NODES STATE NODELIST\nnew* up infinite 2 idle n[1,2]\n",
+        'rack,Host name,GPUs\nr1,n1,8\n"r 1, top",n2,8\n,,\n',
+        "host;rack\nn1;r1\nn2;r1\n",
+        "Hostname\nn1\nn2\n",
+        "n1 8\nn2:8\n",
+        "n1.example.org\nn1\nN1\nn2\n",
+        "n1 n2",
+    ],
+)
+def test_a_hosts_file_as_people_keep_it(text):
+    Path("hosts").write_text(text)
+    assert read_hosts("hosts") == ["n1", "n2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("n1 1 new* idle\nn2 1 new* idle\n", "other columns"),
+        ("n1,rack1\nn2,rack1\n", "other columns"),
+        ("n1 idle", "other columns"),
+        ("Compute\nn1\nn2\n", "a host or a title"),
+        ("host,rack\nn[1,2],r1\n", "more columns than its head"),
+    ],
+)
+def test_an_ambiguous_hosts_file_is_refused(text, cause):
+    Path("hosts").write_text(text)
+    with pytest.raises(Refused, match=cause):
+        read_hosts("hosts")

@@ -7,12 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fleets import RATE, node
 from folders import data_file, gpu_reading, output_folder, steady, write_lines
-from ppo_atari.config.flags import TrainingFlags
-from ppo_atari.report.settings import Settings
-from ppo_atari.report.summary import bottleneck_sentence
-from ppo_atari.results.records import Machine, Resources
-from support import FORMAT_1, strict
+from support import FORMAT_1, lines_in, strict
 
 
 @pytest.fixture
@@ -49,21 +46,90 @@ def test_the_bottleneck_and_the_share_of_the_limit(run):
     ).out
     assert "30.0 GFLOP/s, which is 20% of the device's best" in said
     assert "The bottleneck is emulation, with 60% of the time: more or faster CPUs" in said
-    assert "25% of 400 steps/s" in said
+    assert "25% of the hardware's limit" in said
     assert "Warning" not in said
 
 
+def on_a_gpu(shares, busy, ranks=(), **config):
+    resources = {"device": "cuda:0", "world_size": len(ranks) or 1}
+    folder = output_folder("a", [1000] * 12, status="ok", resources=resources, config=config)
+    own = {"phases": shares, "device_seconds": busy, "rank_phases": ranks}
+    write_lines(folder / "iterations.jsonl", [line | own for line in lines_in(folder)])
+    return folder
+
+
+ALL_SWITCHES = {"precision": "bf16", "compile": True, "cudagraphs": True}
+
+
 @pytest.mark.parametrize(
-    ("config", "advice"),
+    ("largest", "busy", "config", "advice"),
     [
-        ({}, "a faster GPU, a lower --precision, --compile or --cudagraphs would help"),
-        ({"precision": "bf16", "compile": True, "cudagraphs": True}, ": a faster GPU would help"),
+        ("update", 0.7, {}, "a faster GPU, a lower --precision, --compile or --cudagraphs would"),
+        ("update", 0.7, ALL_SWITCHES, ": a faster GPU would help"),
+        ("inference", 0.99, ALL_SWITCHES, "a faster GPU would help"),
+        ("update", 0.38, {}, "more CPUs"),
     ],
 )
-def test_the_advice_leaves_out_what_the_run_already_had(config, advice):
-    resources = Resources(cpu_budget=1, device="cuda:0", world_size=1)
-    settings = Settings(TrainingFlags(**config), resources, Machine(), {})
-    assert advice in bottleneck_sentence({"update": 1.0}, settings, None)
+def test_the_advice_heeds_the_devices_load_and_the_runs_flags(
+    report, largest, busy, config, advice
+):
+    shares = {"emulation": 0.3, "inference": 0.3, "update": 0.3} | {largest: 0.4}
+    assert advice in report(on_a_gpu(shares, busy, **config))["bottleneck"]
+
+
+def test_a_slow_rank_is_named_and_the_link_is_not_blamed(report):
+    waits, late = {"emulation": 0.2, "update": 0.2, "communication": 0.6}, {"emulation": 0.8}
+    found = report(on_a_gpu(waits, 0.3, [waits, waits, waits | late | {"communication": 0}, waits]))
+    assert "rank 2 for 60% of the time, most for its emulation" in found["bottleneck"]
+    assert "link" not in found["bottleneck"]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "verdict"),
+    [
+        ({}, "pass"),
+        ({"count": 3}, "inconclusive"),
+        ({"resources": {"cpus_shared": True}}, "inconclusive"),
+        ({"gpu": {"unread": "GPU is lost"}}, "inconclusive"),
+        ({"gpu": {"uncorrected_ecc_errors": 3}}, "fail"),
+        ({"gpu": {"throttled": True}}, "fail"),
+        ({"gpu": {"uuid": "the same"}}, "fail"),
+        ({"rates": steady(RATE, 22) + steady(0.7 * RATE, 8)}, "fail"),
+        ({"odd": {0: {"config": {"num_envs": 9}}}}, "fail"),
+    ],
+    ids=str,
+)
+def test_the_check_follows_the_one_policy(run, report, trouble, verdict):
+    folder = node("a", gpus=2, **trouble)
+    assert report(folder)["verdict"] == verdict
+    said = run("report", folder, "--short", "--check", status=int(verdict == "fail")).out
+    assert ("inconclusive" in said) == (verdict == "inconclusive")
+
+
+def test_the_short_form_gives_the_rate_once_in_about_ten_lines(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shutil.copytree(FORMAT_1 / "run", "run")
+    said = run("report", "run", "--short").out
+    assert (said.count("steps/s"), len(said.splitlines()) <= 12) == (1, True)
+
+
+def test_a_workloads_short_name_selects_it(run):
+    for name in ("fixed", "resnet"):
+        folder = node("a", gpus=1, name=f"torch_ppo_atari_envpool-{name}")
+    assert strict(run("report", folder, "--select=fixed", "--json").out)["name"].endswith("fixed")
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_energy_of_an_old_run_whose_rates_were_all_logged_at_its_end(report, timed):
+    def at(seconds, event):
+        return event[0], event[1] | {"time": 1000 + seconds} if timed else event[1]
+
+    idle, busy = gpu_reading(0, 500, 0), gpu_reading(0, 500, 0.5)
+    busy[1]["gpudata"]["0"]["power"] = 300
+    rates = [at(60, ("data", {"task": "train", "rate": 16_384 / 3}))] * 9
+    readings = [at(3 * n, busy if n > 10 else idle) for n in range(1, 21)]
+    data_file("old", 0, [], more=[*readings, *rates])
+    assert report("old")["energy"]["joules_per_step"] == pytest.approx(300 * 3 / 16_384)
 
 
 LOAD = {"cpus_used_by_others": 0.9, "throttled_share": 0.4}
@@ -98,7 +164,7 @@ def test_an_iteration_of_5_times_the_median_and_5_s_more_is_a_stall(
     folder = output_folder("a", [1000 / usual] * 19 + [1000 / long], status="ok")
     assert [warning["kind"] for warning in report(folder)["warnings"]] == ["stalled"] * stalled
     run("report", folder, "--check", status=int(stalled))
-    run("compare", good, folder, "--fail-below=0.5", status=int(stalled))
+    run("compare", good, folder, "--fail-below=0.1", status=int(stalled))
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,18 @@
 import csv
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
+from torch import nn
 
+import ppo_atari
 from folders import output_folder, steady, write_lines
+from ppo_atari.commands.scores import bootstrap_interval, interquartile_mean
 from ppo_atari.envs.atari import atari_ids
-from ppo_atari.report.finding import find_runs
-from ppo_atari.report.scores.grouping import (
-    bootstrap_interval,
-    interquartile_mean,
-    read_training_runs,
-)
-from ppo_atari.report.scores.page import curves
 from ppo_atari.results.human_scores import RANDOM_AND_HUMAN, human_normalised
-from support import strict
+from support import SHORT, lines_in, strict
+from toys import Cue, vector
 
 STEPS = 2560  # The length of the run that these folders are made from.
 
@@ -72,6 +70,7 @@ def test_games_and_seeds_are_grouped_and_normalised(run, scores):
         ({"config": {"total_timesteps": 9000}, "steps": 9000}, "--total-timesteps 9000"),
         ({"steps": 1000, "status": "interrupted"}, "stopped at 1,000 steps"),
         ({"status": "failed"}, ", failed"),
+        ({"config": {"exp_name": "other"}}, "--exp-name other"),
         ({"earlier_lengths": [1280], "config": {"anneal_lr": True}}, "lengthened from 1,280 steps"),
         ({"resources": {"world_size": 2}}, "2 ranks"),
     ],
@@ -80,18 +79,66 @@ def test_other_settings_or_lengths_are_never_pooled(run, scores, other, label):
     trained("Pong", 1, 10), trained("Pong", 2, 20, config={"engine": "reference"})
     trained("Pong", 3, -20, **other)
     assert [(x["seeds"], x["mean"]) for x in scores()["games"]] == [([1, 2], 15), ([3], -20)]
-    assert label in run("scores", "runs").out.partition("Group 2 of 2")[2]
+    assert label in run("scores", "runs").out.rpartition("Group 2 ")[2]
 
 
-def test_runs_of_one_seed_count_once_and_runs_that_reach_a_target_are_pooled(scores):
-    reached = {"target": {"return": 18, "reached": True}, "config": {"target_return": 18}}
-    trained("Pong", 1, 10, steps=1000, **reached), trained("Pong", 1, 12, "again", **reached)
-    trained("Pong", 2, 21, steps=2000, **reached)
-    (game,) = scores()["games"]
-    assert (game["seeds"], game["mean"]) == ([1, 2], 16)
-    runs = [x for place in find_runs([Path("runs")]) for x in read_training_runs(place)]
-    steps, by_seed = curves(runs)
-    assert (steps[-1], by_seed[:, 0].tolist(), by_seed[:, -1].tolist()) == (STEPS, [0, 0], [11, 21])
+def test_runs_of_one_seed_count_once_and_it_says_so(scores):
+    trained("Pong", 1, 10), trained("Pong", 1, 12, "again"), trained("Pong", 2, 21)
+    found = scores()
+    assert [(game["seeds"], game["mean"]) for game in found["games"]] == [([1, 2], 16)]
+    assert "2 runs of Pong-v5 in group 1 have seed 1" in found["notes"][0]
+
+
+def test_runs_that_stop_at_a_target_give_their_steps_and_no_interquartile_mean(run, scores):
+    for seed, steps in ((1, 1000), (2, 2000), (3, None)):
+        target = {"return": 18, "reached": bool(steps), "steps": steps}
+        trained("Pong", seed, 18, steps=steps or STEPS, target=target, config={"target_return": 18})
+    assert scores()["iqm"] is None
+    assert "2 of 3 seeds reached 18 in Pong-v5, at a median of 2,000" in run("scores", "runs").out
+
+
+def test_games_weigh_the_same_however_many_seeds_they_have(run, scores):
+    for seed in range(10):
+        trained("Pong", seed, 20)
+    for game in ("Breakout", "Boxing", "Qbert"):
+        trained(game, 1, RANDOM_AND_HUMAN[f"{game}-v5"][0])
+    assert scores()["iqm"] == pytest.approx(0, abs=1e-9)
+    assert "over 4 of 4 games" in run("scores", "runs").out
+
+
+def test_games_that_were_cut_short_are_not_set_against_human_play(run, scores):
+    folder = trained("Pong", 1, 0, config={"max_episode_steps": 30})
+    games = [game | {"truncated": True} for game in lines_in(folder, "episodes.jsonl")]
+    write_lines(folder / "episodes.jsonl", games)
+    assert (scores()["games"][0]["human_normalised"], scores()["iqm"]) == (None, None)
+    assert "human-normalised" not in run("report", folder).out
+
+
+class Other(Cue):
+    pass
+
+
+def perceptron(activation):
+    class Perceptron(nn.Module):
+        def __init__(self, frame_shape, actions):
+            super().__init__()
+            self.layers = nn.Sequential(
+                nn.Linear(math.prod(frame_shape), actions + 1), activation()
+            )
+
+        def forward(self, frames):
+            outputs = self.layers(frames.flatten(1))
+            return outputs[:, :-1], outputs[:, -1]
+
+    return Perceptron
+
+
+def test_own_envs_and_own_networks_are_told_apart_and_their_seeds_pooled(scores):
+    cases = [(Cue, nn.Tanh), (Cue, nn.Tanh), (Other, nn.Tanh), (Cue, nn.Softsign)]
+    for seed, (env, activation) in enumerate(cases):
+        config = ppo_atari.Config(**SHORT | {"num_steps": 32, "seed": seed})
+        ppo_atari.train(config, envs=vector(env(), env()), network=perceptron(activation))
+    assert sorted(game["seeds"] for game in scores()["games"]) == [[0, 1], [2], [3]]
 
 
 def test_a_run_without_games_is_left_out_with_a_warning(run, refused):
@@ -99,7 +146,7 @@ def test_a_run_without_games_is_left_out_with_a_warning(run, refused):
     assert "no run logged a whole game" in refused("scores", "runs")
     trained("Pong", 2, 5, games=7)
     said = run("scores", "runs")
-    assert "Pong1 logged no whole game" in said.err
+    assert "Pong1 is left out: it logged no whole game" in said.out
     assert "an interval needs two seeds" in said.out
 
 
@@ -107,11 +154,11 @@ def test_a_run_without_games_is_left_out_with_a_warning(run, refused):
     ("scores", "expected"), [([5], 5), ([1, 2, 9], 4), ([-99, 1, 2, 3, 4, 5, 6, 99, 999], 4)]
 )
 def test_the_interquartile_mean(scores, expected):
-    assert interquartile_mean(scores) == expected
+    assert interquartile_mean([np.array(scores)]) == pytest.approx(expected)
 
 
 def test_the_bootstrap_draws_within_each_game():
-    assert bootstrap_interval([[0, 0, 0], [9, 9, 9]]) == (4.5, 4.5)
+    assert bootstrap_interval([[0, 0, 0], [9, 9, 9]]) == pytest.approx((4.5, 4.5))
 
 
 def test_the_interval_covers_the_truth_about_as_often_as_stated():

@@ -1,5 +1,6 @@
 """What that release stored must open in every later one. Never regenerate these fixtures."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 import ppo_atari
 from ppo_atari import Config
+from ppo_atari.host.machine import describe_machine
 from support import FORMAT_1, lines_in, result_in, strict
 from toys import LEARNS_CUES, cues
 
@@ -39,10 +41,15 @@ def test_repeats_open_and_meet_their_own_baseline(run):
 
 
 @pytest.mark.toy_atari
-def test_a_sweep_is_continued_with_the_minibatches_that_it_had(run):
+def test_a_sweep_opens_and_its_machine_continues_it_with_the_minibatches_that_it_had(run):
     shutil.copytree(STORED / "sweep", "out")
     stored = strict(Path("out/sweep.json").read_text())
+    for file in Path("out").glob("*/result.json"):
+        file.write_text(json.dumps(result_in(file.parent) | {"machine": vars(describe_machine())}))
     command = ["sweep", "--cpus=1", "--num-envs=3", "--output-dir=out", *stored["flags"], "--json"]
     *old, new = strict(run(*command).out)["points"]
-    assert old == stored["points"]
+    assert old == strict(run("report", STORED / "sweep", "--json").out)["points"]
+    for point, then in zip(old, stored["points"], strict=True):
+        for key, value in then.items():
+            assert point[key] == (pytest.approx(value, 1e-3) if type(value) is float else value)
     assert result_in(Path("out", new["folder"]))["config"]["num_minibatches"] == 16

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppo_atari.report.fleet.hosts import compress_hosts, expand_hosts
+from ppo_atari.commands.fleet.hosts import compress_hosts, expand_hosts
 
 
 @pytest.mark.parametrize(

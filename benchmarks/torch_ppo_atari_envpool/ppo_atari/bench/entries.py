@@ -101,11 +101,11 @@ def select_entry(path: Path, select: str | None) -> tuple[str, dict[str, Any]]:
     return chosen[0], resolved[chosen[0]]
 
 
-def _with_includes(path: Path, seen: set[Path]) -> dict[Path, YamlFile]:
+def _with_includes(path: Path, seen: set[str]) -> dict[Path, YamlFile]:
     """Each file comes after those that it includes."""
-    if path.resolve() in seen or len(seen) > MAX_NESTING:
+    if os.path.realpath(path) in seen or len(seen) > MAX_NESTING:
         raise Refused(f"{path} is included twice, or is one of over {MAX_NESTING} included files")
-    seen.add(path.resolve())
+    seen.add(os.path.realpath(path))
     file = read_yaml(path)
     if not isinstance(file.content, dict):
         raise Refused(f"{path} holds no milabench entry: see dev.yaml for one")

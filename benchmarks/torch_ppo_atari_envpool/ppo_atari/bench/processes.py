@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import platform
 import signal
 import statistics
 import sys
@@ -20,6 +19,7 @@ from ppo_atari.bench.workloads import NamedWorkload, workload_changes
 from ppo_atari.config import Config
 from ppo_atari.errors import Refused
 from ppo_atari.host.gpus import list_gpus
+from ppo_atari.host.machine import host_name
 from ppo_atari.runtime.launch_protocol import (
     LauncherInfo,
     changed_name,
@@ -160,7 +160,7 @@ def commands_for(
         "enabled": True,
         "run_name": folder.name,
         "launcher": LAUNCHER,
-        "hostname": platform.node(),
+        "hostname": host_name(),
         "plan": {"method": "per_gpu" if workload.per_gpu else "njobs"},
     }
     told = LauncherInfo(
@@ -223,4 +223,4 @@ class Display:
             self._done[process], self._bar.total = entry.data["progress"]
             rates = self._rates.values()
             note = f"{statistics.fmean(rates):,.0f} steps/s" if rates else "warm-up"
-            self._bar.show(min(self._done), note)
+            self._bar.show(min(self._done), note if min(self._done) < self._bar.total else "done")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,9 @@ from ppo_atari.config.flags import (
 from ppo_atari.config.options import Count, Option
 from ppo_atari.envs.atari import resolve_game
 from ppo_atari.errors import Refused
-from ppo_atari.report.runs import OUR_NAMES, OUTPUT_FOLDER, Run
-from ppo_atari.report.settings import settings_of
+from ppo_atari.host.machine import TUNING_VARIABLES
+from ppo_atari.measurements.loading import OUR_NAME, TRAIN
+from ppo_atari.measurements.rows import Measurement
 from ppo_atari.runtime.launch_protocol import LauncherInfo, by_flag
 from ppo_atari.runtime.launcher import read_launcher
 from ppo_atari.util.files import PACK
@@ -211,29 +213,37 @@ _KEPT = (
 _TORCHATARI_ITERATIONS = 33  # voir ended those runs, long before their step count.
 
 
-def workload_like(run: Run) -> NamedWorkload:
-    settings = settings_of(run)
-    if settings.flags is None:
-        raise Refused(f"--like {run.folder}: that run did not record its flags")
-    if settings.flags.network == "custom" or settings.flags.env_id.startswith(CUSTOM_ENVS):
-        raise Refused(f"--like {run.folder}: its own network or envs need the Python API")
-    flags = _own_flags(settings.flags)
-    if not run.outputs:
-        flags["num_iterations"] = _TORCHATARI_ITERATIONS
+def workload_like(row: Measurement) -> NamedWorkload:
+    if row.flags is None:
+        raise Refused(f"--like {row.run}: that run did not record its flags")
+    if row.flags.network == "custom" or row.flags.env_id.startswith(CUSTOM_ENVS):
+        raise Refused(f"--like {row.run}: its own network or envs need the Python API")
+    flags = _own_flags(row.flags) | (
+        {} if row.folder else {"num_iterations": _TORCHATARI_ITERATIONS}
+    )
     # A workload's name promises its flags, and the default's promises envs that follow the CPUs.
-    is_named = run.outputs and run.launcher != OUTPUT_FOLDER and run.name != OUR_NAMES[0]
-    is_unchanged = is_named and not run.outputs[0].result.workload_changes
-    name = run.name if is_unchanged else f"{OUR_NAMES[0]}-like"
+    is_named = row.folder and row.launcher != TRAIN and row.name != OUR_NAME
+    name = row.name if is_named and not row.result.workload_changes else f"{OUR_NAME}-like"
     return NamedWorkload(
         name=name,
         group=name,
         weight=1.0,
-        per_gpu=settings.world_size == 1,
+        per_gpu=row.ranks == 1,
         machines=1,
         argv=command_line.to_words(flags),
         voir=VoirOptions(),
-        variables={},
+        variables={
+            x: value
+            for x, value in (row.variables or {}).items()
+            if value and _only_tunes(x, value)
+        },
     )
+
+
+def _only_tunes(name: str, value: str) -> bool:
+    """The run may be a stranger's, and a path could make a library load other code."""
+    is_plain = re.fullmatch(r"[\w,:=+-]*", name + value) and not name.endswith("VISIBLE_DEVICES")
+    return bool(is_plain) and name.startswith(TUNING_VARIABLES)
 
 
 def _own_flags(stored: TrainingFlags) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """`ppo-atari bench`: main.py under the real voir, for those who have no milabench."""
 
 import os
-import platform
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,13 +9,19 @@ from typing import Annotated
 
 from ppo_atari.bench.processes import Command, Display, commands_for, find_gpus, run_all
 from ppo_atari.bench.workloads import find_workload, workload_like
+from ppo_atari.commands import compare
+from ppo_atari.commands.report import Report
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.flags import override
 from ppo_atari.config.options import Options
 from ppo_atari.envs.atari import resolve_game
 from ppo_atari.errors import Refused
-from ppo_atari.report import comparison, runs, summary, terminal
-from ppo_atari.report.settings import settings_of
+from ppo_atari.host.machine import host_name
+from ppo_atari.measurements.comparison import Side, sides_of
+from ppo_atari.measurements.findings import refuse_a_failed_run
+from ppo_atari.measurements.loading import load_run
+from ppo_atari.measurements.rows import Measurement
+from ppo_atari.output.writing import Outputs
 from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
 from ppo_atari.util.files import LockedFolder, default_parent, new_folder
 from ppo_atari.util.records import Range
@@ -48,7 +53,8 @@ def run(words: Sequence[str]) -> None:
     typed: list[str] = []
     options = BenchOptions(**command_line.read(BenchOptions, words, others=typed))
     given = command_line.read(Config, typed)
-    model = _stored_run(options)
+    stored = _stored_run(options)
+    model = next((row for row in reversed(stored) if row.flags), stored[0]) if stored else None
     workload = workload_like(model) if model else find_workload(options.config, options.select)
     config = Config(**override(workload.flags, given))
     if options.repeat > 1 and (config.output_dir or config.resume):
@@ -59,7 +65,7 @@ def run(words: Sequence[str]) -> None:
             "milabench with a system file, or torchrun on each node (see docs/clusters.md)"
         )
     resolve_game(config.env_id, quiet=True)
-    ranks = settings_of(model).world_size if model and not workload.per_gpu else None
+    ranks = model.ranks if model and not workload.per_gpu else None
     gpus = find_gpus(options.processes or ranks, config)
     with closing(_new_run_folder(options)) as folder, stop_on_signals() as stop:
         for repeat in range(options.repeat) if options.repeat > 1 else [None]:
@@ -68,20 +74,25 @@ def run(words: Sequence[str]) -> None:
             _run_once(commands_for(workload, typed, gpus, folder.path, repeat), folder, stop)
             if stop.signal_number:
                 break
-    made = runs.read_run(folder.path)
-    report = summary.summarise(made)
-    print("\n" + terminal.short(report))
-    if model:
-        found = comparison.compare(model, made, allow_different=True)
-        print("\nA is the stored run, and B this one.\n\n" + terminal.of_comparison(found))
+    made = load_run(folder.path)
+    report = Report(made)
+    print()
+    Outputs().write(report.document(short=True))
+    if stored:
+        print("\nA is the stored run, and B this one.\n")
+        sides = [Side("A", stored[0].run, stored), Side("B", folder.path, made)]
+        Outputs().write(compare.document([sides]))
     stop.check()
-    report.check()
+    refuse_a_failed_run(report.findings)
 
 
-def _stored_run(options: BenchOptions) -> runs.Run | None:
+def _stored_run(options: BenchOptions) -> list[Measurement]:
     if options.like and options.config:
         raise Refused("--like and --config each name a workload: drop one of them")
-    return runs.read_run(options.like, options.select) if options.like else None
+    if not options.like:
+        return []
+    (only,) = sides_of("A", options.like, load_run(options.like, options.select))
+    return only.rows
 
 
 def _run_once(commands: list[Command], folder: LockedFolder, stop: StopRequest) -> None:
@@ -96,7 +107,7 @@ def _new_run_folder(options: BenchOptions) -> LockedFolder:
     base = options.base or Path(os.environ.get("MILABENCH_BASE") or default_parent("base"))
     parent, name = base.expanduser().absolute() / "runs", options.run_name
     if name is None:
-        return LockedFolder(new_folder(parent, f"bench.{platform.node()}", "--base"), "--base")
+        return LockedFolder(new_folder(parent, f"bench.{host_name()}", "--base"), "--base")
     if not is_file_name(name):
         raise Refused(f"--run-name {name!r}: give a short name without a slash")
     if (parent / name).is_dir() and any((parent / name).iterdir()):

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from ppo_atari.bench.workloads import find_workload, workload_changes
-from ppo_atari.commands.outputs import OutputFile
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.config import FRAMES_PER_STEP, EvalConfig
 from ppo_atari.config.flags import override
 from ppo_atari.config.options import Options
 from ppo_atari.errors import Interrupted, RunFailed
+from ppo_atari.output.writing import save
 from ppo_atari.results.records import CHECKPOINT_FILE, RESULT_FILE, Iteration, StoredResult
 from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.launcher import is_running, join_siblings, read_launcher
@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class Console(Observer):
-    def __init__(self, shows_progress: bool) -> None:
-        self._shows_progress = shows_progress
+    def __init__(self, shows_progress: bool, shows_result: bool) -> None:
+        self._shows_progress, self._shows_result = shows_progress, shows_result
         self._bar: ProgressBar | None = None
 
     def start(self, run: RunState) -> None:
@@ -86,6 +86,8 @@ class Console(Observer):
                 again = f"give --resume {shlex.quote(str(run.folder))}"
                 _say(f"To continue, {'run the same command' if run.config.auto_resume else again}")
             return
+        if not self._shows_result:
+            return
         rate = result.steps_per_second or 0
         _say(
             f"{rate:,.1f} steps/s ({rate * FRAMES_PER_STEP:,.0f} frames/s) from {rates}, "
@@ -118,7 +120,8 @@ def run(words: Sequence[str]) -> None:
 
         request = TrainingRequest(config, launcher, stop, siblings)
         request.workload_changes = workload_changes(launcher)
-        request.observers = [Console(shows_progress=not launcher.shows_progress)]
+        # Under voir, the launcher has a report of its own.
+        request.observers = [Console(not launcher.shows_progress, shows_result=not events)]
         if events:
             request.observers, request.most_rates = (
                 [*request.observers, events],
@@ -187,7 +190,7 @@ def run_eval(words: Sequence[str]) -> None:
         played = evaluate(options, None, None, stop.check)
     content = played.as_json() | {"checkpoint": str(options.checkpoint)}
     if options.save:
-        OutputFile(options.save, "--save").write(json_bytes(content))
+        save(options.save, "--save", json_bytes(content))
     if options.json:
         print(json_text(content, indent=2))
         return

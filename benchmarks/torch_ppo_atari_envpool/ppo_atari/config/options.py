@@ -1,6 +1,7 @@
 """The base of every command's options: a dataclass whose annotations say what is allowed."""
 
 import dataclasses
+import errno
 import os
 import types
 import typing
@@ -98,7 +99,13 @@ class Option:
 
 
 def _expanded(path: Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  (It leaves an unknown ~name alone.)
+    path = Path(os.path.expanduser(path))  # noqa: PTH111  (It leaves an unknown ~name alone.)
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+            raise Refused(f"{path} cannot be used: {error.strerror}") from None
+    return path
 
 
 @dataclass(frozen=True)

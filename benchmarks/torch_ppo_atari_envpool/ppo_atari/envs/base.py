@@ -115,6 +115,10 @@ class EnvFactory(ABC):
     fixed_count: int | None = None
     """The number of envs, if they exist already and so can be opened only as one pool."""
 
+    def describe(self) -> str | None:
+        """What tells a caller's own envs from others."""
+        return None
+
     @abstractmethod
     def open(self, envs: slice, seeds: Sequence[int], threads: int) -> Pool:
         """A pool of these envs. `seeds` has one seed for each of them."""

@@ -1,6 +1,7 @@
 """A caller's Gymnasium VectorEnv as a source of envs."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,6 +45,13 @@ class VectorEnvFactory(EnvFactory):
 
     def open(self, envs: slice, seeds: Sequence[int], threads: int) -> Pool:
         return _VectorPool(envs, self._env, seeds[0], self._first_action, self._as_frames)
+
+    def describe(self) -> str:
+        if call := getattr(self._env.unwrapped, "call", None):
+            return str(call("__str__")[0])  # Its wrappers, its class and its id.
+        # One class may play many games, as ale-py's does. A first frame tells them apart.
+        frame = self._as_frames(self._env.reset(seed=0)[0])[0]
+        return f"{type(self._env.unwrapped).__name__} {zlib.crc32(frame.tobytes()):08x}"
 
     def _as_frames(self, observations: Any) -> Frames:
         """Channels first. Stacked frames and their colours all become channels."""

@@ -14,12 +14,21 @@ import psutil
 from ppo_atari.results.records import Machine
 from ppo_atari.version import __version__
 
-_TUNING = ("OMP_", "MKL_", "CUDA_", "NCCL_", "GLOO_", "HIP_", "MIOPEN_", "MILABENCH_CPU_")
+TUNING_VARIABLES = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "ONEDNN_", "DNNL_", "ATEN_", "MALLOC_", "MILABENCH_CPU_"),
+    *("CUDA_", "CUBLAS_", "CUDNN_", "NVIDIA_TF32_", "NCCL_", "GLOO_", "HIP_", "HSA_", "MIOPEN_"),
+    *("TORCH_", "PYTORCH_"),
+)
+
+
+def host_name() -> str:
+    """Under Slurm, the name by which Slurm knows this node."""
+    return os.environ.get("SLURMD_NODENAME") or platform.node()
 
 
 def describe_machine(accelerator: str | None = None) -> Machine:
     return Machine(
-        hostname=platform.node(),
+        hostname=host_name(),
         cpu=_cpu_model(),
         architecture=platform.machine(),
         logical_cpus=os.cpu_count(),
@@ -46,7 +55,9 @@ def slurm_job() -> str | None:
 
 def variables_to_store(names: Iterable[str]) -> dict[str, str | None]:
     """With a value only for those that tune a library. Any other may be a secret."""
-    return {name: os.environ.get(name) if name.startswith(_TUNING) else None for name in names}
+    return {
+        name: os.environ.get(name) if name.startswith(TUNING_VARIABLES) else None for name in names
+    }
 
 
 def _cpu_model() -> str:

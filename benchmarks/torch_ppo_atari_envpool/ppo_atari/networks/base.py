@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -59,6 +60,14 @@ class Architecture:
             return self.initial(seed=0)
         with _global_generator, torch.device("meta"):
             return self.factory(self.spaces.frame_shape, self.spaces.actions)
+
+    def describe(self) -> str | None:
+        """What tells a caller's own from another: its class, its layers and what it calls."""
+        if not self.is_custom:
+            return None
+        network = self.skeleton()
+        calls = getattr(getattr(network.forward, "__code__", None), "co_names", ())
+        return f"{type(network).__name__} {zlib.crc32(f'{network}{calls}'.encode()):08x}"
 
     def with_weights(self, weights: Weights) -> nn.Module:
         network = self.skeleton()

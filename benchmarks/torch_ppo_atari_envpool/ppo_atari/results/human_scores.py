@@ -71,9 +71,12 @@ RANDOM_AND_HUMAN = {
 }
 
 
-def human_normalised(env_id: str, score: float) -> float | None:
-    """0 is random play, and 1 is human. None for a game with no published scores."""
-    if env_id not in RANDOM_AND_HUMAN:
+_PUBLISHED_TIME_LIMIT = 27_000  # Steps.
+
+
+def human_normalised(env_id: str, score: float, cut_at: int | None = None) -> float | None:
+    """0 is random play, and 1 is human. None if no score is published, or games were cut early."""
+    if env_id not in RANDOM_AND_HUMAN or (cut_at or _PUBLISHED_TIME_LIMIT) < _PUBLISHED_TIME_LIMIT:
         return None
     random, human = RANDOM_AND_HUMAN[env_id]
     return (score - random) / (human - random)
@@ -106,5 +109,6 @@ class Evaluation:
 
     def as_json(self) -> dict[str, Any]:
         figures = {"mean": self.mean, "std": self.std, "count": len(self.returns)}
-        normalised = {"human_normalised": human_normalised(self.env_id, self.mean)}
+        cut_at = self.settings.get("max_episode_steps") if self.truncated else None
+        normalised = {"human_normalised": human_normalised(self.env_id, self.mean, cut_at)}
         return {"schema": SCHEMA} | figures | normalised | vars(self)

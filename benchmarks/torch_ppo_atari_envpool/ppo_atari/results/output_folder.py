@@ -1,15 +1,11 @@
 """Reading the output folder of one training process."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 from ppo_atari.results.records import (
-    EPISODES_FILE,
-    ITERATIONS_FILE,
     RESULT_FILE,
     SCHEMA,
     StoredResult,
@@ -32,6 +28,7 @@ class LoggedIteration:
     cpu_seconds: float | None = None
     device_seconds: float | None = None
     learner_seconds: float | None = None
+    rank_phases: list[dict[str, float]] = field(default_factory=list)
 
     @property
     def rate(self) -> float:
@@ -42,41 +39,7 @@ class LoggedIteration:
 class LoggedGame:
     step: float
     score: Annotated[float, stored_as("return")]
-
-
-@dataclass(frozen=True)
-class OutputFolder:
-    path: Path
-    result: StoredResult
-    iterations: list[LoggedIteration]
-
-    @cached_property
-    def games(self) -> list[LoggedGame]:
-        """Read when first asked for: they are most of a folder's lines."""
-        return list(read_log(self.path / EPISODES_FILE, LoggedGame))
-
-    @cached_property
-    def measured(self) -> list[LoggedIteration]:
-        """Under the conditions that the result names."""
-        return list(filter(self._counts, self.iterations))
-
-    @property
-    def measured_at(self) -> list[float]:
-        """The seconds of training at the end of each measured iteration."""
-        ends = itertools.accumulate(iteration.seconds for iteration in self.iterations)
-        return [end for end, one in zip(ends, self.iterations, strict=True) if self._counts(one)]
-
-    def _counts(self, iteration: LoggedIteration) -> bool:
-        earlier = self.result.earlier_rates
-        return not iteration.warmup and not (
-            earlier and iteration.iteration <= earlier[-1].last_iteration
-        )
-
-
-def read_output_folder(folder: Path) -> OutputFolder:
-    return OutputFolder(
-        folder, read_result(folder), list(read_log(folder / ITERATIONS_FILE, LoggedIteration))
-    )
+    truncated: bool = False
 
 
 def read_result(folder: Path) -> StoredResult:

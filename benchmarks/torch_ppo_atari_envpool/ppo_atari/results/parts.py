@@ -5,11 +5,12 @@ own part, so a resume cannot erase what an earlier one found.
 """
 
 import itertools
+import math
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ppo_atari.results.output_folder import LoggedIteration, read_log, read_result
 from ppo_atari.results.records import (
@@ -77,6 +78,32 @@ def _from_before_parts(folder: Path) -> list[Part]:
     after = stored.earlier_rates[-1].last_iteration if stored.earlier_rates else 0
     counters = RunCounters(steps=stored.steps, seconds=stored.seconds)
     return [Part(**_outcome_in(stored), after_iteration=after, counters=counters)]
+
+
+class Stretch(NamedTuple):
+    """Parts that follow each other under the same conditions, so that their rates are pooled."""
+
+    result: StoredResult
+    variables: dict[str, str | None] | None
+    after_iteration: int
+    last_iteration: float
+
+
+def read_stretches(folder: Path) -> list[Stretch]:
+    if not ((folder / PARTS_FILE).exists() and (parts := read_parts(folder))):
+        stored = read_result(folder)
+        return [Stretch(stored, None, _last_set_aside(stored), math.inf)]
+    groups = [parts[:1]]
+    for part in parts[1:]:
+        if part.trains and part.conditions != groups[-1][0].conditions:
+            groups.append([])
+        groups[-1].append(part)
+    starts = [_last_set_aside(_last_that_trained(own)) for own in groups]
+    ends = [min(starts[at + 1 :], default=math.inf) for at in range(len(groups))]
+    return [
+        Stretch(result_of(own), _last_that_trained(own).variables, start, end)
+        for own, start, end in zip(groups, starts, ends, strict=True)
+    ]
 
 
 def carry_on(part: Part, earlier: Sequence[Part], folder: Path) -> None:
@@ -155,7 +182,7 @@ def _last_that_trained(parts: Sequence[Part]) -> Part:
     return next((part for part in reversed(parts) if part.trains), parts[-1])
 
 
-def _last_set_aside(part: Part) -> int:
+def _last_set_aside(part: Outcome) -> int:
     return part.earlier_rates[-1].last_iteration if part.earlier_rates else 0
 
 
@@ -181,20 +208,13 @@ def _worst_health(parts: Sequence[Part], labelled: Part) -> list[GpuHealth]:
         by_uuid.setdefault(gpu.uuid, []).append(gpu)
     gpus = [
         replace(
-            max(reversed(lives), key=lambda life: life.throttled),
+            max(reversed(lives), key=lambda life: (life.throttled, len(life.faults))),
             corrected_ecc_errors=_total(life.corrected_ecc_errors for life in lives),
             uncorrected_ecc_errors=_total(life.uncorrected_ecc_errors for life in lives),
         )
         for lives in by_uuid.values()
     ]
-    return [
-        gpu
-        for gpu in gpus
-        if gpu.uuid in own
-        or gpu.throttled
-        or gpu.corrected_ecc_errors
-        or gpu.uncorrected_ecc_errors
-    ]
+    return [gpu for gpu in gpus if gpu.uuid in own or gpu.throttled or gpu.faults]
 
 
 def _total(counts: Iterable[int | None]) -> int | None:

@@ -64,6 +64,8 @@ class Iteration:
     """The updates that came between its rollout's weights and its own update."""
     learner_seconds: float | None = None
     """For how long the accelerator worked on an update that ran beside a rollout."""
+    rank_phases: list[dict[str, float]] = field(default_factory=list)
+    """Each rank's own, if there are several."""
 
     @property
     def steps_per_second(self) -> float:
@@ -152,6 +154,37 @@ class GpuHealth:
     corrected_ecc_errors: int | None = None
     """New ones, during the run."""
     uncorrected_ecc_errors: int | None = None
+    ecc_enabled: bool | None = None
+    earlier_uncorrected_ecc_errors: int | None = None
+    """From before the run, since the driver was loaded."""
+    row_remap_pending: bool | None = None
+    """Before Ampere: whether pages wait to be retired."""
+    row_remap_failed: bool | None = None
+    pcie_width: int | None = None
+    """The widest while measuring."""
+    max_pcie_width: int | None = None
+    max_temperature: float | None = None
+    unread: str | None = None
+    """Why the driver would not answer, if it should have."""
+
+    @property
+    def faults(self) -> list[str]:
+        corrected, uncorrected = self.corrected_ecc_errors or 0, self.uncorrected_ecc_errors or 0
+        earlier = self.earlier_uncorrected_ecc_errors or 0
+        found = {
+            f"had new ECC errors: {uncorrected:,} uncorrected and {corrected:,} corrected": (
+                corrected or uncorrected
+            ),
+            f"had {counted(earlier, 'uncorrected ECC error')} before the run": earlier,
+            "has a row remap pending, and needs a reset": self.row_remap_pending,
+            "has failed to remap a row of its memory": self.row_remap_failed,
+        }
+        return [text for text, is_so in found.items() if is_so]
+
+    @property
+    def was_read(self) -> bool:
+        readings = (self.clock_mhz, self.power_limit_watts, self.throttled_share, self.ecc_enabled)
+        return any(x is not None for x in (*readings, self.uncorrected_ecc_errors))
 
 
 # result.json: as typed records for our own code, and as the `Result` that callers get.
@@ -267,6 +300,9 @@ class Outcome:
     slurm_job: str | None = None
     started_at: str | None = None
     flop_per_step: int | None = None
+    own_envs: str | None = None
+    own_network: str | None = None
+    """What tells a caller's own from another."""
     workload_changes: dict[str, list[Any]] = field(default_factory=dict)
     """By flag: the named workload's own value, and the one that ran."""
     earlier_lengths: list[int] = field(default_factory=list)
@@ -327,6 +363,8 @@ class Result:
     slurm_job: str | None = None
     earlier_lengths: list[int] = field(default_factory=list)
     started_at: str | None = None
+    own_envs: str | None = None
+    own_network: str | None = None
 
     def as_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)

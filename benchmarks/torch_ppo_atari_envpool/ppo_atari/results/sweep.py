@@ -1,14 +1,9 @@
 """sweep.json: the rate across a grid of env counts and CPU budgets."""
 
-from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
-from ppo_atari.results.records import SCHEMA
-from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted
-
-GOOD_ENOUGH = 0.95
 
 
 @dataclass
@@ -24,18 +19,29 @@ class Point:
     """None where the sweep is not over widths."""
     network_share: float | None = None
     """The share of the time in which the device ran the network."""
+    cores: int | None = None
+    """The physical ones that its CPUs were threads of."""
+    repeats: list[str] = field(default_factory=list)
+    """The folders of its runs after the first."""
+
+    @property
+    def place(self) -> tuple[int, int, int]:
+        return self.num_envs, self.cpus, self.network_width or 0
+
+    @property
+    def folders(self) -> list[str]:
+        """Those of the runs that succeeded."""
+        return [self.folder, *self.repeats] if self.folder and self.status == "ok" else []
+
+    @property
+    def budget(self) -> str:
+        return counted(self.cpus, "CPU") + (
+            f" ({counted(self.cores, 'core')})" if self.cores else ""
+        )
 
     def __str__(self) -> str:
         width = f" at width {self.network_width}" if self.network_width else ""
-        return f"{counted(self.num_envs, 'env')} on {counted(self.cpus, 'CPU')}{width}"
-
-
-@dataclass(frozen=True)
-class TurningPoint:
-    num_envs: int
-    cpus: int
-    network_width: int | None
-    """The least at which the network takes most of the time. None if the emulators always do."""
+        return f"{counted(self.num_envs, 'env')} on {self.budget}{width}"
 
 
 @dataclass(frozen=True)
@@ -45,58 +51,8 @@ class Sweep:
     sized_minibatches: bool = False
     """Whether PPO's minibatches have the default size, and not the unstated count, if `flags`
     name neither. A sweep is continued as it began."""
+    repeat: int = 1
 
     @property
-    def by_place(self) -> dict[tuple[int, int, int], Point]:
-        return {(x.num_envs, x.cpus, x.network_width or 0): x for x in self.points}
-
-    @property
-    def measured(self) -> list[Point]:
-        return [point for point in self.points if point.status == "ok"]
-
-    @property
-    def best(self) -> Point | None:
-        return max(self.measured, key=_rate, default=None)
-
-    @property
-    def turning_points(self) -> list[TurningPoint]:
-        """One for each env count and budget that was measured over widths."""
-        found: dict[tuple[int, int], list[Point]] = defaultdict(list)
-        for point in self.measured:
-            if point.network_width:
-                found[point.num_envs, point.cpus].append(point)
-        return [
-            TurningPoint(
-                *place,
-                min(
-                    (x.network_width or 0 for x in line if (x.network_share or 0) > 0.5),
-                    default=None,
-                ),
-            )
-            for place, line in found.items()
-        ]
-
-    @property
-    def smallest_budget(self) -> Point | None:
-        """The best point of the smallest budget that comes within 5% of the best rate."""
-        if (best := self.best) is None:
-            return None
-        close = [
-            point
-            for point in self.measured
-            if _rate(point) >= GOOD_ENOUGH * _rate(best)
-            and point.network_width == best.network_width
-        ]
-        return min(close, key=lambda point: (point.cpus, -_rate(point)))
-
-    def as_json(self) -> dict[str, Any]:
-        named = {
-            "best": self.best,
-            "smallest_budget": self.smallest_budget,
-            "turning_points": self.turning_points,
-        }
-        return {"schema": SCHEMA, **to_json(self), **to_json(named)}
-
-
-def _rate(point: Point) -> float:
-    return point.steps_per_second or 0
+    def is_unfinished(self) -> bool:
+        return any(x.status != "failed" and len(x.folders) < self.repeat for x in self.points)

@@ -182,7 +182,7 @@ class Loop:
             learning_rate = self._config.learning_rate_at(counters.iterations + 1)
             work = self.work(counters.iterations + 1, learning_rate)
             seconds, phases = counters.seconds + time.perf_counter() - started, work.phases
-            steps, episodes = self._gather_from_ranks(seconds, work.games)
+            steps, episodes, rank_phases = self._gather_from_ranks(seconds, work)
             phases["communication"] += self._ranks.take_seconds()
             ended, cpu_ended = time.perf_counter(), time.process_time()
 
@@ -205,6 +205,7 @@ class Loop:
                 loss=work.update.loss,
                 policy_lag=work.policy_lag,
                 learner_seconds=work.learner_seconds,
+                rank_phases=rank_phases if self._ranks.count > 1 else [],
             )
 
     def _watch_the_target(self, episodes: list[Episode]) -> None:
@@ -228,12 +229,12 @@ class Loop:
         return reached or self._out_of_time
 
     def _gather_from_ranks(
-        self, seconds: float, own_games: list[FinishedGame]
-    ) -> tuple[int, list[Episode]]:
-        """The steps and games of all ranks. All then stop at the same iteration."""
+        self, seconds: float, work: Work
+    ) -> tuple[int, list[Episode], list[dict[str, float]]]:
+        """The steps, games and phases of all ranks. All then stop at the same iteration."""
         late = seconds - self._seconds_before >= (self._config.max_seconds or float("inf"))
-        reports = self._ranks.gather((late, own_games))
-        self._out_of_time = any(late for late, _ in reports)
+        reports = self._ranks.gather((late, work.games, dict(work.phases)))
+        self._out_of_time = any(late for late, _, _ in reports)
         envs = self._config.num_envs
         earlier = (self._counters.iterations - self._first) * self._config.num_steps
         episodes = [
@@ -244,8 +245,8 @@ class Loop:
                 length=game.length,
                 truncated=game.truncated,
             )
-            for rank, (_, games) in enumerate(reports)
+            for rank, (_, games, _) in enumerate(reports)
             for game in games
         ]
         episodes.sort(key=lambda episode: (episode.step, episode.env))
-        return self._config.batch_size * len(reports), episodes
+        return self._config.batch_size * len(reports), episodes, [own for _, _, own in reports]

@@ -180,6 +180,8 @@ def _add_a_part(
         workload_changes=previous.workload_changes if previous else request.workload_changes,
         earlier_lengths=earlier_lengths(opened, config),
         flop_per_step=network.costs.flop_per_step(config.update_epochs),
+        own_envs=request.custom_envs.describe() if request.custom_envs else None,
+        own_network=network.describe(),
         resources=Resources(
             cpu_budget=budget.count,
             cpu_source=budget.source,

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 LEVEL = 0.95
@@ -39,15 +39,17 @@ def error_of_mean(rates: Sequence[float]) -> Error:
     return Error(math.sqrt(squares / count / (independent - 1)), max(2.0, independent - 1))
 
 
+def error_around_trend(values: Sequence[float]) -> Error:
+    """A drift that every run of a workload has is no noise between them."""
+    slope = statistics.linear_regression(range(len(values)), values).slope if values[1:] else 0
+    return error_of_mean([x - slope * (at - (len(values) - 1) / 2) for at, x in enumerate(values)])
+
+
 def error_between_runs(rates: Sequence[float]) -> Error:
     """From one rate for each of two or more runs."""
-    spread = statistics.stdev(rates) / statistics.fmean(rates)
+    mean = statistics.fmean(rates)
+    spread = math.dist(rates, [mean] * len(rates)) / mean / math.sqrt(len(rates) - 1)
     return Error(spread / math.sqrt(len(rates)), len(rates) - 1)
-
-
-def margin_of_ratio(first: Sequence[float], second: Sequence[float]) -> float:
-    """For the rates within two runs."""
-    return margin(error_of_mean(first), error_of_mean(second))
 
 
 def margin(*errors: Error) -> float:
@@ -57,4 +59,9 @@ def margin(*errors: Error) -> float:
         return 1.0
     freedom = variance**2 / sum(error.relative**4 / error.freedom for error in errors)
     quantile = sum(term / freedom**power for power, term in enumerate(_T_SERIES))
-    return math.exp(quantile * math.sqrt(variance))
+    return math.exp(min(quantile * math.sqrt(variance), 100))
+
+
+def running_mean(values: Sequence[float], window: int) -> list[float]:
+    sums = [0.0, *accumulate(values)]
+    return [(sums[n] - sums[max(0, n - window)]) / min(n, window) for n in range(1, len(sums))]

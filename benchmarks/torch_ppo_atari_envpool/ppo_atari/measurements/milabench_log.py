@@ -1,0 +1,206 @@
+"""milabench's log of one process, a .data file, and the columns of its report."""
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from ppo_atari.errors import ERROR_PREFIX, Refused
+from ppo_atari.util.files import read_json_lines
+from ppo_atari.util.records import Range, parsed, stored_as
+
+_Time = Annotated[float, Range(0, 1e11)]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The config event: milabench's entry for the process."""
+
+    name: str
+    tag: list[str]
+    device: Any = None
+    launcher: str = "milabench"
+    hostname: str | None = None
+    """`bench` gives it. milabench has it in its meta event."""
+
+    @property
+    def repeat(self) -> int | None:
+        tagged = (re.fullmatch(r"R([0-9]{1,9})", part) for part in self.tag[1:])
+        return next((int(found[1]) for found in tagged if found), None)
+
+
+class GpuReading(NamedTuple):
+    device: str
+    time: float
+    memory: float
+    load: float
+    watts: float | None
+
+
+@dataclass
+class DataLog:
+    rates: list[float] = field(default_factory=list)
+    readings: list[GpuReading] = field(default_factory=list)
+    started: float | None = None
+    last_rate_at: float = 0.0
+    command: list[str] | None = None
+    meta: dict[str, Any] = field(default_factory=dict)
+    """milabench's own facts about the machine, whose shape changes between its releases."""
+    output_dir: str | None = None
+    error: str | None = None
+    has_nan_loss: bool = False
+    was_stopped: bool = False
+    """By voir, as the runs of `torchatari` were."""
+    has_ended: bool = False
+    return_code: int | None = None
+
+
+@dataclass(slots=True)
+class _Event:
+    event: str
+    data: Any = None
+
+
+@dataclass(slots=True)
+class _StartOrEnd:
+    time: _Time | None = None
+    command: list[Any] = field(default_factory=list)
+    return_code: int | None = None
+
+
+@dataclass(slots=True)
+class _Data:
+    task: Any = None
+    rate: Any = None
+    loss: Any = None
+    time: _Time | None = None
+    gpudata: dict[str, Any] | None = None
+
+
+@dataclass(slots=True)
+class _GpuData:
+    memory: list[float]
+    load: float | None = None
+    power: Any = None
+
+
+_Rate: Any = Annotated[float, Range(1e-9, 1e15)]
+_POLL_SECONDS = 3.0  # voir's own, for old logs whose readings have no time.
+
+
+def read_entry(path: Path) -> Entry | None:
+    """Without reading the rest."""
+    configs = ((where, one.data) for where, one in _events(path) if one.event == "config")
+    return next((parsed(data, Entry, where, "'data'") for where, data in configs), None)
+
+
+def is_another_phase(path: Path) -> bool:
+    """milabench logs its install and prepare phases as it does a run."""
+    for where, one in _events(path):
+        if one.event == "start":
+            programs = {Path(str(x)).name for x in parsed(one.data, _StartOrEnd, where).command}
+            return "voir" not in programs and bool(programs & {"pip", "uv", "prepare.py"})
+    return path.absolute().parent.name.startswith(("install.", "prepare."))
+
+
+def read_data_log(path: Path) -> DataLog:
+    log, now = DataLog(), 0.0
+    for where, event in _events(path):
+        match event.event, event.data:
+            case "data", data:
+                now = _add_data(log, parsed(data, _Data, where), now, where)
+            case "start", _ if log.command is not None:
+                raise Refused(f"{path} holds several runs, as its run name was used again")
+            case "start", data:
+                start = parsed(data, _StartOrEnd, where)
+                log.command, log.started = list(map(str, start.command)), start.time
+                now = start.time or 0.0
+            case "end", data:
+                log.has_ended, log.return_code = True, parsed(data, _StartOrEnd, where).return_code
+            case "meta", data:
+                log.meta = parsed(data, dict, where)
+            case "stop", _:
+                log.was_stopped = True
+            case "message", {"output_dir": folder}:
+                log.output_dir = str(folder)
+            case "line", str(line) if line.startswith(ERROR_PREFIX):
+                log.error = line.removeprefix(ERROR_PREFIX).strip()
+    return log
+
+
+def _events(path: Path) -> Iterator[tuple[str, _Event]]:
+    return ((where, parsed(line, _Event, where)) for where, line in read_json_lines(path))
+
+
+def _add_data(log: DataLog, data: _Data, before: float, where: str) -> float:
+    """Returns its time."""
+    now = data.time or before + _POLL_SECONDS * bool(data.gpudata)
+    if data.task == "train" and data.rate is not None:
+        log.rates.append(parsed(data.rate, _Rate, where, "'rate'"))
+        log.last_rate_at = now
+    log.has_nan_loss |= isinstance(data.loss, float) and math.isnan(data.loss)
+    for device, reading in (data.gpudata or {}).items():
+        if device != "time":
+            gpu = parsed(reading, _GpuData, where)
+            # For a missing sensor voir gives a negative number, or text.
+            watts = gpu.power if type(gpu.power) in (int, float) and 0 < gpu.power < 1e9 else None
+            memory = next(iter(gpu.memory), 0)
+            log.readings.append(GpuReading(device, now, memory, gpu.load or 0, watts))
+    return now
+
+
+# milabench's own figures. They are printed, and decide nothing.
+
+
+class Process(NamedTuple):
+    """What milabench's report knows of one."""
+
+    device: str | None
+    rates: list[float]
+    readings: list[GpuReading]
+    has_failed: bool
+
+
+@dataclass(frozen=True)
+class Columns:
+    fail: int
+    n: int
+    perf: float | None
+    sem_percent: Annotated[float | None, stored_as("sem%")]
+    std_percent: Annotated[float | None, stored_as("std%")]
+    peak_memory: float | None
+    score: float | None
+
+
+def columns_of(processes: Sequence[Process]) -> Columns:
+    kept = _trimmed(rate for one in processes for rate in one.rates)
+    perf = statistics.fmean(kept) if kept else None
+    std = 100 * statistics.pstdev(kept) / perf if perf else None
+    rates, memory = defaultdict(list), defaultdict(list)
+    for one in processes:
+        for rate in one.rates if one.device is not None else ():
+            rates[one.device].append(rate)
+        for reading in one.readings:
+            if reading.load != 0 and reading.memory != 1:
+                memory[reading.device].append(reading.memory)
+    total = sum(statistics.fmean(_trimmed(own)) for own in rates.values()) or perf
+    failed = sum(one.has_failed for one in processes)
+    return Columns(
+        fail=failed,
+        n=len(processes),
+        perf=perf,
+        sem_percent=None if std is None else std / math.sqrt(len(kept)),
+        std_percent=std,
+        peak_memory=max((_trimmed(used)[-1] for used in memory.values()), default=None),
+        score=None if total is None else total * (1 - failed / len(processes)),
+    )
+
+
+def _trimmed(values: Iterable[float]) -> list[float]:
+    """Without the lowest and the highest, when there are five or more."""
+    ordered = sorted(values)
+    return ordered[1:-1] if len(ordered) >= 5 else ordered

@@ -1,0 +1,1 @@
+"""One document, for a terminal, a page, a spreadsheet and JSON."""

@@ -1,1 +1,0 @@
-"""Reading finished runs and explaining them. Nothing here imports torch."""

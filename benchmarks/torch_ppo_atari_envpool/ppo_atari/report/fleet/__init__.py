@@ -1,1 +1,0 @@
-"""Judging the nodes of a cluster from their runs."""

@@ -1,1 +1,0 @@
-"""Game scores over seeds and games."""
