@@ -10,6 +10,8 @@ import sys
 
 import torch
 
+from ppo_atari.training import whole_device
+
 # The server that forks the children may start during a test that has asked for the toy game.
 for name in ("envpool", "envpool.registration"):
     sys.modules.pop(name, None)
@@ -36,5 +38,7 @@ def _remembered_factors(matrix):
 
 
 registry._make_env_spec, torch.linalg.qr = _remembered_spec, _remembered_factors
+# On a simulated device each pass is slow. The test of faults that come and go has them all.
+ALL_CALLS, whole_device.FEWEST_CALLS, whole_device.SECONDS = whole_device.FEWEST_CALLS, 1, 0
 os.fsync = lambda descriptor: None
 gc.set_threshold(100_000)

@@ -5,9 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from folders import write_lines
-from support import FORMAT_1, result_in
-
 NAME = "torch_ppo_atari_envpool"
 RATE, STEPS, MODEL = 20_000, 16_384, "NVIDIA H100"
 _SHARES = {"emulation": 0.5, "inference": 0.1, "update": 0.4}
@@ -16,7 +13,16 @@ HEALTHY = {
     **{"driver": "580.1", "power_limit_watts": 700, "memory_clock_mhz": 2619, "pcie_width": 16},
     **{"ecc_enabled": True, "uncorrected_ecc_errors": 0, "earlier_uncorrected_ecc_errors": 0},
 }
-_RESULT = result_in(FORMAT_1 / "run" / NAME / "D0")
+_RESULT = json.loads(
+    Path(__file__)
+    .with_name("fixtures")
+    .joinpath("format-1/run", NAME, "D0/result.json")
+    .read_text()
+)
+
+
+def write_lines(path, values):
+    Path(path).write_text("".join(json.dumps(value) + "\n" for value in values))
 
 
 def process(

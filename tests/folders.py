@@ -3,11 +3,8 @@
 import json
 from pathlib import Path
 
+from fleets import write_lines
 from support import FORMAT_1, lines_in, result_in
-
-
-def write_lines(path, values):
-    Path(path).write_text("".join(json.dumps(value) + "\n" for value in values))
 
 
 def output_folder(path, rates, **changes):

@@ -1,6 +1,7 @@
 """Faults to plant, by name: in the simulated device, in torch, or around an engine's verbs."""
 
 import functools
+import itertools
 from unittest.mock import patch
 
 import torch
@@ -106,6 +107,51 @@ def clipping_by_a_constant(real, op, args, kwargs):
     return real(op, args, kwargs)
 
 
+def a_dead_sm(every=1, rows=slice(None)):
+    """One in 132 runs of 128 elements of a convolution's backward results is lost."""
+
+    def fault():
+        calls = itertools.count(1)
+
+        @kernel
+        def lossy(real, op, args, kwargs):
+            result = real(op, args, kwargs)
+            if op is aten.convolution_backward.default and next(calls) % every == 0:
+                for tensor in result[:2] if rows == slice(None) else result[:1]:
+                    if tensor is not None:
+                        part = tensor[rows]
+                        part *= (torch.arange(part.numel()) // 128 % 132 != 0).view(part.shape)
+            return result
+
+        return lossy()
+
+    return fault
+
+
+def a_flipped_low_bit():
+    calls = itertools.count(1)
+
+    @kernel
+    def flips(real, op, args, kwargs):
+        result = real(op, args, kwargs)
+        if op is aten.convolution.default and next(calls) % 50 == 0:
+            result[0, 0, 0, 0] *= 1 + 2**-20
+        return result
+
+    return flips()
+
+
+def products_with_a_lost_tile():
+    @kernel
+    def lossy(real, op, args, kwargs):
+        result = real(op, args, kwargs)
+        if op is aten.mm.default:
+            result[-1, -128:] = 0
+        return result
+
+    return lossy()
+
+
 def rough_convolutions():
     """No fault: as cuDNN's Winograd and FFT kernels, with an error of 1e-4 of the output's size."""
     generator = torch.Generator().manual_seed(0)
@@ -113,6 +159,8 @@ def rough_convolutions():
     def roughen(tensor):
         if tensor is None:
             return None
+        if torch.backends.cudnn.deterministic:
+            generator.manual_seed(0)
         noise = torch.randn(tensor.shape, generator=generator).to(tensor)
         return tensor + 1e-4 * tensor.std() * noise
 
@@ -233,5 +281,10 @@ FAULTS = {
     "an actor that keeps its first weights": an_actor_that_keeps_its_weights,
     "a learner that reads the actor's frames": a_learner_on_the_actors_frames,
     "an update before the rollout": an_update_before_the_rollout,
+    "a dead SM": a_dead_sm(),
+    "a dead SM in the last row": a_dead_sm(rows=slice(-1, None)),
+    "a dead SM in one call of fifty": a_dead_sm(every=50),
+    "a flipped low bit": a_flipped_low_bit,
+    "products with a lost tile": products_with_a_lost_tile,
     "rough convolutions": rough_convolutions,
 }

@@ -20,7 +20,7 @@ def test_the_examples_run(number, tmp_path):
 
 
 def test_every_flag_is_documented():
-    page = (ROOT / "docs/flags.md").read_text().replace("`--no-", "`--")
+    page = (ROOT / "docs/reference.md").read_text().replace("`--no-", "`--")
     options = [*describe(Config).values(), *describe(BenchOptions).values()]
     assert [option.label for option in options if f"`{option.label}`" not in page] == []
 
@@ -49,6 +49,8 @@ def test_every_stored_key_and_phase_is_documented():
     stored = [result_in(out), lines_in(out)[0], lines_in(out, "episodes.jsonl")[0]]
     keys = {key for content in stored for key in keys_in(content)}
     keys |= set(torch.load(out / "checkpoint.pt"))
-    formats, reports = ((ROOT / f"docs/{name}.md").read_text() for name in ("formats", "reports"))
+    formats, reports = (
+        (ROOT / f"docs/{name}.md").read_text() for name in ("reference", "measurement")
+    )
     assert [key for key in keys if f"`{key}`" not in formats] == []
     assert [phase for phase in stored[1]["phases"] if f"| `{phase}` |" not in reports] == []

@@ -64,7 +64,7 @@ class PpoAtari(Package):
         """milabench calls this just before it starts each process."""
         with contextlib.suppress(RuntimeError):  # No loop runs in a dry run.
             monitor.ProcessMonitor.watch(self, asyncio.get_running_loop())
-        return super().full_env(env or {})
+        return super().full_env(env or {}) | entries.own_gpu(self.config, get_gpu_info()["gpus"])
 
     def own_variables(self) -> Any:
         gpus = list(get_gpu_info()["gpus"].values())

@@ -18,7 +18,7 @@ _torch_ppo_atari_envpool:
     --self-check: true
     --no-torch-deterministic: true
 
-torch_ppo_atari_envpool:
+torch_ppo_atari_envpool-single:
   inherits: _torch_ppo_atari_envpool
   enabled: true
   weight: 1.0

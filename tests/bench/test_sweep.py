@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from folders import output_folder, steady, write_lines
+from fleets import write_lines
+from folders import output_folder, steady
 from ppo_atari.commands.sweep.advice import Reading
 from ppo_atari.commands.sweep.command import train_afresh
 from ppo_atari.config import Config, command_line

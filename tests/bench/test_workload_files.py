@@ -111,7 +111,7 @@ def test_other_expressions_are_refused_and_never_run(written):
 @pytest.mark.parametrize("name", ["dev", "fixed", "resnet", "impala", "gpus", "nodes"])
 def test_the_suites_entries_are_the_packs_own_workloads(name):
     own = find_workload(None if name == "dev" else Path(name), None)
-    in_suite = read_workload(PACK / "suite.yaml", own.name)
+    in_suite = read_workload(PACK / "suite.yaml", own.name + "-single" * (name == "dev"))
     assert (in_suite.flags, in_suite.per_gpu, in_suite.machines) == (
         own.flags,
         own.per_gpu,

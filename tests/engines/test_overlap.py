@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import scenarios
-from folders import output_folder, steady, write_lines
+from fleets import write_lines
+from folders import output_folder, steady
 from ppo_atari import RunFailed
 from ppo_atari.engines.fast.learner import AutogradLearner
 from ppo_atari.engines.fast.rollout import Player

@@ -1,16 +1,19 @@
+from contextlib import closing
+from unittest.mock import patch
+
 import pynvml
 import pytest
 
 import scenarios
 import stand_in_nvml
-from ppo_atari.host.gpus import GpuMeter, open_sensors
-from ppo_atari.results.records import GpuHealth
+from ppo_atari.host.gpus import GpuMeter, Sensors
+from ppo_atari.results.records import GpuHealth, Limit
 from scenarios import SIMULATED, TOY
 from support import result_in, strict
 
 
 def metered(uuid="1", **options):
-    with stand_in_nvml.installed(**options), open_sensors(uuid) as sensors:
+    with stand_in_nvml.installed(**options), closing(Sensors(uuid)) as sensors:
         meter = GpuMeter(sensors, uuid)
         with meter.measuring():
             pass
@@ -46,6 +49,47 @@ def test_a_missing_sensor_is_no_error_and_no_zero(missing):
     assert (watts, health) == (None, GpuHealth(health.uuid, health.driver))
 
 
+def test_a_healthy_gpu_has_no_fault_though_it_has_remapped_rows_in_the_past():
+    health = metered()[1]
+    assert (health.faults, health.unread, health.ecc_enabled) == ([], None, True)
+    assert (health.pcie_width, health.max_pcie_width, health.max_temperature) == (8, 16, 71)
+
+
+@pytest.mark.parametrize(
+    ("sickness", "said"),
+    [
+        ({"earlier": 2}, "2 uncorrected ECC errors before the run"),
+        ({"remaps": (1, 0)}, "remap pending"),
+        ({"remaps": (1, 0), "unsupported": ["RemappedRows"]}, "remap pending"),
+        ({"remaps": (0, 1)}, "failed to remap"),
+    ],
+)
+def test_what_was_wrong_before_the_run_is_a_fault(sickness, said):
+    (fault,) = metered(**sickness)[1].faults
+    assert said in fault
+
+
+def test_a_lost_gpu_is_not_taken_for_one_without_sensors():
+    assert "fallen off the bus" in metered(lost=True)[1].unread
+
+
+def probe_with_an_error(flags):
+    with stand_in_nvml.installed() as library:
+
+        def probe(*_):
+            library._first_errors[1] = library._errors[1] = 1
+            return Limit(1, 1, 1)
+
+        with patch("ppo_atari.training.limit.measure", probe):
+            return scenarios.train(flags).result
+
+
+@pytest.mark.toy_atari
+def test_errors_during_the_probe_count(simulator):
+    flags = scenarios.GAME | SIMULATED | {"self_check": False, "probe": True}
+    assert simulator(probe_with_an_error, flags).gpus[0]["uncorrected_ecc_errors"] == 1
+
+
 def train_with_sensors(flags, stop_after=None, **options):
     with stand_in_nvml.installed(**options):
         return scenarios.train(flags, stop_after=stop_after, toys=2).result
@@ -62,8 +106,8 @@ def test_a_run_records_its_energy_and_health(simulator, run, monkeypatch):
     said = run("report", "out").out
     for part in ("driver 580.65.06", "1,755 of 1,980 MHz", "power limit 700 W", "J a step"):
         assert part in said
-    (only,) = strict(run("fleet", "out", "--json", status=1).out)["nodes"]
-    assert [reason["kind"] for reason in only["reasons"]] == ["gpu_throttled"]
+    (only,) = strict(run("fleet", "out", "--min-rate=1", "--json", status=1).out)["nodes"]
+    assert {reason["kind"] for reason in only["reasons"]} == {"gpu_throttled", "too_few_rates"}
 
 
 def test_new_ecc_errors_are_recorded_when_the_run_fails(simulator, run):

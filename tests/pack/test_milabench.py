@@ -113,8 +113,8 @@ def test_the_suites_entries_run_after_they_have_been_resolved(
     milabench_run(
         tender,
         [*words(SMALL), "--no-probe"],
-        "--exclude",
-        f"multigpu,multinode,{NAME}-fixed,{NAME}-resnet,{NAME}-impala",
+        "--select",
+        f"{NAME}-single",
     ).succeeds()
     assert strict(run("report", folder, "--json").out)["rates"] == 20
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fleets import NAME, RATE, node
-from folders import data_file, output_folder, steady, write_lines
+from fleets import NAME, RATE, node, write_lines
+from folders import data_file, output_folder, steady
 from ppo_atari.measurements import uncertainty
 from support import lines_in, strict
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fleets import HEALTHY, MODEL, NAME, RATE, node, nodes
-from folders import data_file, output_folder, steady, write_lines
+from fleets import HEALTHY, MODEL, NAME, RATE, node, nodes, write_lines
+from folders import data_file, output_folder, steady
 from ppo_atari.commands.fleet.hosts import expand_hosts, read_hosts
 from ppo_atari.errors import Refused
 from support import FORMAT_1, strict

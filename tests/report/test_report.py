@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleets import RATE, node
-from folders import data_file, gpu_reading, output_folder, steady, write_lines
+from fleets import RATE, node, write_lines
+from folders import data_file, gpu_reading, output_folder, steady
 from support import FORMAT_1, lines_in, strict
 
 

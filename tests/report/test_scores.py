@@ -7,7 +7,8 @@ import pytest
 from torch import nn
 
 import ppo_atari
-from folders import output_folder, steady, write_lines
+from fleets import write_lines
+from folders import output_folder, steady
 from ppo_atari.commands.scores import bootstrap_interval, interquartile_mean
 from ppo_atari.envs.atari import atari_ids
 from ppo_atari.results.human_scores import RANDOM_AND_HUMAN, human_normalised

@@ -1,12 +1,17 @@
+import itertools
 import json
 import re
+import timeit
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
+import economies
 import scenarios
 from folders import output_folder, steady
 from planted import plant
@@ -14,6 +19,7 @@ from ppo_atari import Config, RunFailed
 from ppo_atari.runtime import device
 from ppo_atari.runtime.device import torch_settings
 from ppo_atari.runtime.launch_protocol import LauncherInfo
+from ppo_atari.training import limit, whole_device
 from ppo_atari.training.self_check import SelfCheck
 from scenarios import CAPTURED, GAME, SIMULATED, TOY
 from support import SHORT, Trainee, flat, result_in, strict, words
@@ -137,6 +143,41 @@ def test_other_convolution_algorithms_pass_with_room_to_spare(accelerator, preci
     errors = accelerator(errors_of_one_check, flags, "rough convolutions")
     assert 0 < max(errors.values()) < 0.5
     assert len([name for name in errors if name.startswith("gradient of")]) == 12
+
+
+def check_with_all_its_passes(flags, fault):
+    with patch.object(whole_device, "FEWEST_CALLS", economies.ALL_CALLS):
+        return errors_of_one_check(flags, fault, (1, 36, 36))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+@pytest.mark.parametrize("where", ["", " in the last row", " in one call of fifty"])
+def test_a_dead_sm_fails_in_every_precision(simulator, precision, where):
+    flags = SIMULATED | {"precision": precision, "num_steps": 32, "num_minibatches": 1}
+    check = (
+        check_with_all_its_passes
+        if "fifty" in where
+        else partial(errors_of_one_check, shape=(1, 36, 36))
+    )
+    with pytest.raises(RunFailed, match="self-check"):
+        simulator(check, flags, f"a dead SM{where}")
+
+
+def test_a_convolution_must_repeat_its_bits(simulator):
+    with pytest.raises(RunFailed, match="repeated bits of the output of conv"):
+        simulator(check_with_all_its_passes, SIMULATED, "a flipped low bit")
+
+
+def probe_under(fault):
+    two_sizes = patch.object(timeit, "repeat", side_effect=itertools.cycle([[0], [1]]))
+    with plant(fault), two_sizes:
+        return limit.arithmetic_rate(torch.device("cudasim", 0), "bf16", 1, lambda: None)
+
+
+def test_the_probes_tiles_must_agree(simulator):
+    assert simulator(probe_under, "rough convolutions") > 0
+    with pytest.raises(RunFailed, match="equal tiles"):
+        simulator(probe_under, "products with a lost tile")
 
 
 def test_a_wide_resnet_passes_with_room_to_spare(accelerator):

@@ -21,13 +21,21 @@ from ppo_atari.version import __version__
 COMMANDS = {
     "train": "one training process",
     "bench": "the benchmark through voir alone, into a run folder in milabench's format",
-    "report": "milabench's figures for a run, and what limited it",
-    "compare": "is run B faster than run A?",
+    "report": "a run's rate, what limited it, and whether it is sound",
+    "compare": "which machine is fastest, for the money and for the power?",
+    "accept": "run on every node through Slurm, and judge them as fleet does",
     "fleet": "which nodes and GPUs of a cluster pass?",
     "sweep": "the rate across env counts and CPU budgets",
     "eval": "scores of a saved policy, and a video",
     "scores": "game scores over seeds and games",
     "prepare": "check that a run with these flags can work here",
+}
+_ELSEWHERE = {
+    "prepare": "train:run_prepare",
+    "eval": "train:run_eval",
+    "fleet": "fleet.command:run",
+    "accept": "fleet.accept:run",
+    "sweep": "sweep.command:run",
 }
 _TRAINING_COMMANDS = ("train", "bench", "sweep")
 
@@ -84,7 +92,7 @@ def _dispatch(words: Sequence[str]) -> None:
         choices = ", ".join(difflib.get_close_matches(name, COMMANDS, n=1) or COMMANDS)
         problem = f"{name!r} is not a command" if words else "a command is missing"
         raise Refused(f"{problem}: try {choices}")
-    module, function = ("train", f"run_{name}") if name in ("prepare", "eval") else (name, "run")
+    module, _, function = _ELSEWHERE.get(name, f"{name}:run").partition(":")
     getattr(importlib.import_module(f"ppo_atari.commands.{module}"), function)(words[1:])
 
 

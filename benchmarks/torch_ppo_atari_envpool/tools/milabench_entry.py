@@ -95,6 +95,8 @@ def run_warnings(entry: Entry, option: Option, argv: str, gpus: Sequence[Entry])
         yield "voir's interval does not apply: each iteration gives a rate of its own"
     if any(os.environ.get(gpu.get("selection_variable", "")) == "" for gpu in gpus):
         yield f"{gpus[0]['selection_variable']} is empty, but milabench uses every GPU anyway"
+    if gpus and os.environ.get("HIP_VISIBLE_DEVICES"):
+        yield "milabench does not read HIP_VISIBLE_DEVICES: choose with ROCR_VISIBLE_DEVICES"
     if entry["plan"]["method"] != "njobs":
         if entry.get("num_machines", 1) > 1:
             yield "num_machines does not apply to the per_gpu plan, which runs on one node"
@@ -174,6 +176,13 @@ def launch_variables(
         if count := option(f"cpu.{name}", int):
             variables[f"MILABENCH_CPU_{name.upper()}"] = str(count)
     return variables
+
+
+def own_gpu(entry: Entry, gpus: Mapping[str, Entry]) -> dict[str, str]:
+    """milabench selects it by NVML's number, which need not be CUDA's."""
+    own = [{**gpu, "key": key} for key, gpu in gpus.items() if gpu["device"] == entry.get("device")]
+    is_cuda = own and own[0].get("selection_variable") == "CUDA_VISIBLE_DEVICES"
+    return dict(protocol["only_these"](own, os.environ)) if is_cuda else {}
 
 
 def torchrun(entry: Entry, option: Option, addresses: Sequence[str], node_rank: int) -> list[str]:

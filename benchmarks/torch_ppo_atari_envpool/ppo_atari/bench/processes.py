@@ -17,18 +17,19 @@ from voir.proc import LogEntry, Multiplexer
 
 from ppo_atari.bench.workloads import NamedWorkload, workload_changes
 from ppo_atari.config import Config
-from ppo_atari.errors import Refused
+from ppo_atari.errors import ERROR_PREFIX, Refused, RunFailed
 from ppo_atari.host.gpus import list_gpus
 from ppo_atari.host.machine import host_name
 from ppo_atari.runtime.launch_protocol import (
     LauncherInfo,
     changed_name,
+    only_these,
     overridden,
     slurm_gpus,
     torchrun,
 )
 from ppo_atari.runtime.stopping import StopRequest
-from ppo_atari.util.files import PACK, Log, write_json
+from ppo_atari.util.files import PACK, Log, json_lines, write_json, write_whole
 from ppo_atari.util.text import ProgressBar
 
 GRACE_SECONDS = 120  # Env creation and compilation cannot be interrupted.
@@ -123,24 +124,37 @@ LAUNCHER = "ppo-atari bench"
 
 
 class Gpus(NamedTuple):
-    devices: list[str | int]
-    """One for each process. Without GPUs they are only numbers."""
-    selection_variable: str | None = None
-    """Such as CUDA_VISIBLE_DEVICES."""
+    chosen: list[dict[str, Any]]
+    """voir's facts, for each process. Without GPUs there is only a number."""
     listed: int | None = None
     """How many were found, unless --processes chose among them."""
+
+    @property
+    def devices(self) -> list[str | int]:
+        return [gpu["device"] for gpu in self.chosen]
 
 
 def find_gpus(processes: int | None, config: Config) -> Gpus:
     _, found = list_gpus()
     listed = None if processes else len(found)
     if not found or (config.asked_device == "cpu" and (processes or 0) > len(found)):
-        return Gpus(list(range(processes or 1)), listed=listed)
+        return Gpus([{"device": number} for number in range(processes or 1)], listed)
     if (processes or 0) > len(found):
         raise Refused(f"--processes {processes}: give at most the {len(found)} visible GPUs")
-    return Gpus(
-        [gpu["device"] for gpu in found[:processes]], found[0].get("selection_variable"), listed
-    )
+    return Gpus(found[:processes], listed)
+
+
+def log_a_failure(workload: NamedWorkload, folder: Path, error: Exception) -> None:
+    """Where no process could be started, so that the node's runs still say why."""
+    entry = {"name": workload.name, "tag": [workload.name, "0"], "launcher": LAUNCHER}
+    events = {
+        "config": entry | {"hostname": host_name()},
+        "start": {"command": [], "time": time.time()},
+        "line": f"{ERROR_PREFIX}{error}",
+        "end": {"return_code": RunFailed.exit_status},
+    }
+    lines = json_lines(*({"event": event, "data": data} for event, data in events.items()))
+    write_whole(folder / f"{workload.name}.0.data", lines)
 
 
 def commands_for(
@@ -164,7 +178,7 @@ def commands_for(
         "plan": {"method": "per_gpu" if workload.per_gpu else "njobs"},
     }
     told = LauncherInfo(
-        gpu_assigned=bool(gpus.selection_variable),
+        gpu_assigned=bool(gpus.chosen[0].get("selection_variable")),
         listed_gpus=gpus.listed,
         slurm_gpus=slurm_gpus(os.environ) if gpus.listed else 0,
         output_dir=str(folder / ".".join(tag)),
@@ -176,15 +190,13 @@ def commands_for(
         shows_progress=True,
     )
 
-    def environment(told: LauncherInfo, visible: list[str | int]) -> dict[str, str]:
-        variable = gpus.selection_variable
-        selection = {variable: ",".join(map(str, visible))} if variable else {}
-        return workload.variables | selection | told.as_variables()
+    def environment(told: LauncherInfo, visible: list[dict[str, Any]]) -> dict[str, str]:
+        return workload.variables | only_these(visible, os.environ) | told.as_variables()
 
     if not workload.per_gpu:
         argv = [*torchrun(sys.executable, len(gpus.devices)), *argv]
         entry["devices"] = gpus.devices
-        variables = environment(told, gpus.devices)
+        variables = environment(told, gpus.chosen)
         return [Command([*tag, "0"], entry, argv, variables, data_on_stdout=True)]
     meeting = folder / f".meeting.{os.getpid()}.{repeat or 0}"
     told = replace(told, devices=list(map(str, gpus.devices)), meeting=str(meeting))
@@ -193,9 +205,9 @@ def commands_for(
             [*tag, f"D{device}"],
             entry | {"device": device, "devices": [device]},
             argv,
-            environment(replace(told, device=str(device)), [device]),
+            environment(replace(told, device=str(device)), [gpu]),
         )
-        for device in gpus.devices
+        for device, gpu in zip(gpus.devices, gpus.chosen, strict=True)
     ]
 
 

@@ -222,7 +222,9 @@ def workload_like(row: Measurement) -> NamedWorkload:
         {} if row.folder else {"num_iterations": _TORCHATARI_ITERATIONS}
     )
     # A workload's name promises its flags, and the default's promises envs that follow the CPUs.
-    is_named = row.folder and row.launcher != TRAIN and row.name != OUR_NAME
+    is_named = (
+        row.folder and row.launcher != TRAIN and row.name not in (OUR_NAME, f"{OUR_NAME}-single")
+    )
     name = row.name if is_named and not row.result.workload_changes else f"{OUR_NAME}-like"
     return NamedWorkload(
         name=name,

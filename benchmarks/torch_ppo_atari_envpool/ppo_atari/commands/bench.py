@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from ppo_atari.bench.processes import Command, Display, commands_for, find_gpus, run_all
+from ppo_atari.bench.processes import (
+    Command,
+    Display,
+    commands_for,
+    find_gpus,
+    log_a_failure,
+    run_all,
+)
 from ppo_atari.bench.workloads import find_workload, workload_like
 from ppo_atari.commands import compare
 from ppo_atari.commands.report import Report
@@ -15,7 +22,7 @@ from ppo_atari.config import Config, command_line
 from ppo_atari.config.flags import override
 from ppo_atari.config.options import Options
 from ppo_atari.envs.atari import resolve_game
-from ppo_atari.errors import Refused
+from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.machine import host_name
 from ppo_atari.measurements.comparison import Side, sides_of
 from ppo_atari.measurements.findings import refuse_a_failed_run
@@ -66,7 +73,12 @@ def run(words: Sequence[str]) -> None:
         )
     resolve_game(config.env_id, quiet=True)
     ranks = model.ranks if model and not workload.per_gpu else None
-    gpus = find_gpus(options.processes or ranks, config)
+    try:
+        gpus = find_gpus(options.processes or ranks, config)
+    except RunFailed as error:
+        with closing(_new_run_folder(options)) as folder:
+            log_a_failure(workload, folder.path, error)
+        raise
     with closing(_new_run_folder(options)) as folder, stop_on_signals() as stop:
         for repeat in range(options.repeat) if options.repeat > 1 else [None]:
             if repeat is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from ppo_atari.commands import sweep
+from ppo_atari.commands.sweep.advice import stored_document
 from ppo_atari.config import command_line
 from ppo_atari.config.config import FRAMES_PER_STEP
 from ppo_atari.config.options import Options
@@ -71,7 +71,7 @@ def run(words: Sequence[str]) -> None:
     options = command_line.parse(ReportOptions, words, "ppo-atari report")
     outputs = Outputs(options.json, options.html)
     if (options.run / SWEEP_FILE).exists():
-        outputs.write(sweep.stored_document(options.run))
+        outputs.write(stored_document(options.run))
         return
     report = Report(load_run(options.run, options.select))
     outputs.write(report.document(options.short))

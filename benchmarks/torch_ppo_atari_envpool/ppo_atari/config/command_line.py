@@ -4,10 +4,11 @@ tyro writes the help. The words are read here, because a refusal must be one pla
 cluster's log, and because `--resume` and the workload files need to know which flags were given.
 """
 
+import dataclasses
 import difflib
 from collections import deque
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import tyro
 
@@ -30,8 +31,21 @@ def parse(options: type[OptionsT], words: Sequence[str], command: str) -> Option
 
 def show_help_if_asked(options: type[Options], words: Sequence[str], command: str) -> None:
     if "--help" in words or "-h" in words:
-        marks = (tyro.conf.DisallowNone,)
-        tyro.cli(options, args=["--help"], prog=command, config=marks)
+        # A flag's own text says what happens if it is left out, where that is no plain value.
+        unhinted = [
+            (x.name, Annotated[x.type, tyro.conf.arg(help_behavior_hint="")], x.default)
+            for x in dataclasses.fields(options)
+            if x.default in (None, (), dataclasses.MISSING)
+        ]
+        shown = dataclasses.make_dataclass(
+            command,
+            unhinted,
+            bases=(options,),
+            namespace={"__doc__": options.__doc__},
+            frozen=True,
+            kw_only=True,
+        )
+        tyro.cli(shown, args=["--help"], prog=command, config=(tyro.conf.DisallowNone,))
 
 
 def read(

@@ -7,15 +7,16 @@ import statistics
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pynvml
 
-from ppo_atari.errors import RunFailed
+from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.machine import read_kernel_list
 from ppo_atari.results.records import GpuHealth
+from ppo_atari.runtime.launch_protocol import HIP_VARIABLES
 from ppo_atari.util.threads import start_thread
 
 
@@ -27,13 +28,21 @@ def list_gpus() -> tuple[str, list[dict[str, Any]]]:
         info = get_gpu_info(os.environ.get("MILABENCH_GPU_ARCH"))
     except Exception as error:  # voir raises a plain one if it finds two vendors.
         raise RunFailed(f"the GPUs cannot be listed: {error}") from error
+    gpus = [{**gpu, "key": key} for key, gpu in info["gpus"].items()]
     # torch takes an empty variable to mean no GPU, where voir takes it to mean all of them.
-    return info["arch"], [gpu for gpu in info["gpus"].values() if not _is_hidden(gpu, info["arch"])]
+    gpus = [gpu for gpu in gpus if os.environ.get(gpu.get("selection_variable") or "") != ""]
+    return info["arch"], _chosen_for_hip(gpus) if info["arch"] == "rocm" else gpus
 
 
-def _is_hidden(gpu: dict[str, Any], arch: str) -> bool:
-    also = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if arch == "rocm" else ()
-    return any(os.environ.get(name) == "" for name in (gpu.get("selection_variable") or "", *also))
+def _chosen_for_hip(gpus: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """voir reads only ROCr's variable. HIP's then counts among the GPUs which that one leaves."""
+    chosen = next((os.environ[name] for name in HIP_VARIABLES if name in os.environ), None)
+    if chosen is None or chosen == os.environ.get("ROCR_VISIBLE_DEVICES"):  # Slurm sets both.
+        return gpus
+    places = [place.strip() for place in chosen.split(",") if place.strip() not in ("", "-1")]
+    if not all(place.isdecimal() and int(place) < len(gpus) for place in places):
+        raise Refused(f"HIP is told to use GPUs {chosen}: give numbers below {len(gpus)}")
+    return [gpus[int(place)] for place in places]
 
 
 def gpu_node(device: str, root: Path) -> int | None:
@@ -48,8 +57,6 @@ def gpu_node(device: str, root: Path) -> int | None:
 
 def _nvidia_folder(device: str, root: Path) -> Path | None:
     # NVML sees all of the job's GPUs, where CUDA sees only this process's.
-    import pynvml
-
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
@@ -96,12 +103,49 @@ _SLOWDOWNS = {
 }
 
 
+# These tell of a sick GPU or driver. Any other error is a sensor that a healthy GPU can lack.
+_TROUBLES = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "a GPU of this node has fallen off the bus",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "NVML and the driver have different versions",
+}
+
+
 class Sensors:
-    def __init__(self, handle: Any = None) -> None:
-        self._handle = handle
+    def __init__(self, uuid: str) -> None:
+        """By UUID, because NVML numbers the GPUs in another way than CUDA does."""
+        self.trouble: str | None = None
+        self._is_open = self._call("nvmlInit", default=False) is None
+        bare = uuid.removeprefix("GPU-").removeprefix("MIG-")  # torch leaves out the prefix.
+        handles = (self._call("nvmlDeviceGetHandleByUUID", x + bare) for x in ("GPU-", "MIG-"))
+        self._handle = next((x for x in handles if x is not None), None) if self._is_open else None
+
+    def close(self) -> None:
+        if self._is_open:
+            self._call("nvmlShutdown")
 
     def driver(self) -> str | None:
-        return None if self._handle is None else _call("nvmlSystemGetDriverVersion")
+        return None if self._handle is None else self._call("nvmlSystemGetDriverVersion")
+
+    def temperature(self) -> int | None:
+        return self._read("Temperature", pynvml.NVML_TEMPERATURE_GPU)
+
+    def pcie_width(self) -> int | None:
+        return self._read("CurrPcieLinkWidth")
+
+    def max_pcie_width(self) -> int | None:
+        return self._read("MaxPcieLinkWidth")
+
+    def ecc_enabled(self) -> bool | None:
+        modes = self._read("EccMode")  # The present one, and that after a reboot.
+        return None if modes is None else bool(modes[0])
+
+    def row_remaps(self) -> tuple[bool | None, bool | None]:
+        """Whether one is pending, and whether one has failed. Before Ampere, pages are retired."""
+        if rows := self._read("RemappedRows"):
+            return bool(rows[2]), bool(rows[3])
+        pages = self._read("RetiredPagesPendingStatus")
+        return None if pages is None else bool(pages), None
 
     def joules(self) -> float | None:
         """Since the driver was loaded. Volta and later have this counter."""
@@ -138,31 +182,18 @@ class Sensors:
     def _ecc_errors(self, error_type: int) -> int | None:
         return self._read("TotalEccErrors", error_type, pynvml.NVML_VOLATILE_ECC)
 
-    def _read(self, name: str, *arguments: int) -> int | None:
+    def _read(self, name: str, *arguments: int) -> Any:
         if self._handle is None:
             return None
-        return _call(f"nvmlDeviceGet{name}", self._handle, *arguments)
+        return self._call(f"nvmlDeviceGet{name}", self._handle, *arguments)
 
-
-@contextmanager
-def open_sensors(uuid: str) -> Iterator[Sensors]:
-    """By UUID, because NVML numbers the GPUs in another way than CUDA does."""
-    with ExitStack() as stack:
-        handle = None
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            stack.callback(_call, "nvmlShutdown")
-            # torch leaves out the prefix.
-            handle = pynvml.nvmlDeviceGetHandleByUUID("GPU-" + uuid.removeprefix("GPU-"))
-        yield Sensors(handle)
-
-
-def _call(name: str, *arguments: Any) -> Any:
-    function = getattr(pynvml, name, None)
-    try:
-        return function(*arguments) if function else None
-    except pynvml.NVMLError:
-        return None
+    def _call(self, name: str, *arguments: Any, default: Any = None) -> Any:
+        function = getattr(pynvml, name, None)
+        try:
+            return function(*arguments) if function else default
+        except pynvml.NVMLError as error:
+            self.trouble = self.trouble or _TROUBLES.get(error.value)
+            return default
 
 
 def _from_milli(value: int | None) -> float | None:
@@ -181,6 +212,8 @@ class _Reading(NamedTuple):
     clock_mhz: int | None
     memory_clock_mhz: int | None
     slowdowns: list[str] | None
+    pcie_width: int | None
+    temperature: int | None
 
 
 class GpuMeter:
@@ -224,6 +257,7 @@ class GpuMeter:
             None if now is None or before is None else max(0, now - before)
             for now, before in zip(sensors.ecc_errors(), self._earlier_errors, strict=True)
         )
+        pending, failed = sensors.row_remaps()
         return GpuHealth(
             uuid=self._uuid,
             driver=sensors.driver(),
@@ -236,12 +270,22 @@ class GpuMeter:
             throttle_reasons=sorted({reason for reasons in slowdowns for reason in reasons}),
             corrected_ecc_errors=corrected,
             uncorrected_ecc_errors=uncorrected,
+            ecc_enabled=sensors.ecc_enabled(),
+            earlier_uncorrected_ecc_errors=self._earlier_errors[1],
+            row_remap_pending=pending,
+            row_remap_failed=failed,
+            # An idle link may be narrowed to save power.
+            pcie_width=max(filter(None, (one.pcie_width for one in readings)), default=None),
+            max_pcie_width=sensors.max_pcie_width(),
+            max_temperature=max(filter(None, (one.temperature for one in readings)), default=None),
+            unread=sensors.trouble,
         )
 
     def _read(self) -> None:
         own = self._sensors
+        clocks = own.clock_mhz(), own.memory_clock_mhz()
         self._readings.append(
-            _Reading(own.watts(), own.clock_mhz(), own.memory_clock_mhz(), own.slowdowns())
+            _Reading(own.watts(), *clocks, own.slowdowns(), own.pcie_width(), own.temperature())
         )
 
 

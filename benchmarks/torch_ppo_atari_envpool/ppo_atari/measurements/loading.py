@@ -361,7 +361,9 @@ def _with_the_logs_ending(row: Measurement, data: DataLog) -> Measurement:
     elif status != 0:
         cause = row.failure if row.folder else data.error
         failure = f"exit status {status}" + (f", {cause}" if cause else "")
-        if row.ending == "interrupted" or (not row.folder and (status or 0) - 128 in STOP_SIGNALS):
+        # A process that is still starting has no handler, and its status is minus the signal.
+        by_signal = not row.folder and {(status or 0) - 128, -(status or 0)} & {*STOP_SIGNALS}
+        if row.ending == "interrupted" or by_signal:
             return replace(row, failure=failure, ending="interrupted")
     elif data.has_nan_loss or not data.rates:
         failure = "its loss became NaN" if data.has_nan_loss else "it gave no rate"

@@ -1,4 +1,4 @@
-"""What a run stores, as typed records. docs/formats.md describes the files."""
+"""What a run stores, as typed records. docs/reference.md describes the files."""
 
 import dataclasses
 import math
@@ -335,7 +335,7 @@ class StoredResult(Outcome):
 
 @dataclass
 class Result:
-    """The content of result.json, which docs/formats.md describes, and the folder that holds it."""
+    """The content of result.json, which docs/reference.md describes, and the folder that holds it."""
 
     output_dir: Path | None
     """None on every rank but the first, which alone writes."""

@@ -2,8 +2,10 @@
 
 import os
 import platform
+import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import pynvml
@@ -195,6 +197,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 MIOPEN_CHANNELS_LAST = "PYTORCH_MIOPEN_SUGGEST_NHWC"
+MIOPEN_FOLDERS = ("MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR")
 
 Switches = dict[tuple[Any, str], Any]
 """Values, by their owner and their name."""
@@ -297,4 +300,32 @@ def _process_state_kept() -> Iterator[None]:
         if torch.version.hip and MIOPEN_CHANNELS_LAST not in os.environ:
             os.environ[MIOPEN_CHANNELS_LAST] = "1"
             stack.callback(os.environ.pop, MIOPEN_CHANNELS_LAST, None)
+        # MIOpen tunes into one database in a shared home, which many processes would corrupt.
+        for name in MIOPEN_FOLDERS if torch.version.hip else ():
+            if name not in os.environ:
+                os.environ[name] = _own_folder().name
+                stack.callback(os.environ.pop, name, None)
         yield
+
+
+@cache
+def _own_folder() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, because MIOpen reads its variables only once."""
+    return tempfile.TemporaryDirectory(prefix="ppo-atari-miopen-")
+
+
+@contextmanager
+def deterministic_convolutions() -> Iterator[None]:
+    cudnn = torch.backends.cudnn
+    switches: Switches = {(cudnn, "deterministic"): True, (cudnn, "benchmark"): False}
+    before = {switch: getattr(*switch) for switch in switches}
+    _set(switches)
+    try:
+        yield
+    finally:
+        _set(before)
+
+
+def repeats_its_bits(device: torch.device) -> bool:
+    """torch promises it of cuDNN's deterministic convolutions, and of no other library's."""
+    return has_graphs(device) and not torch.version.hip and bool(torch.backends.cudnn.enabled)

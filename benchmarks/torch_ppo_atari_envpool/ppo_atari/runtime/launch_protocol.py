@@ -18,6 +18,7 @@ VARIABLE = "PPO_ATARI_LAUNCH"
 # the ranks' store to the first of them.
 ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1")
 _NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
+HIP_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _VISIBLE_GPUS = (
     "CUDA_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
@@ -102,6 +103,27 @@ def slurm_gpus(environ: Mapping[str, str]) -> int:
         else listed_in("SLURM_STEP_GPUS") or listed_in("SLURM_JOB_GPUS")
     )
     return min([given, *(listed_in(name) for name in _VISIBLE_GPUS if name in environ)])
+
+
+def only_these(gpus: Sequence[Mapping[str, Any]], environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that show a process just these of voir's GPUs, each with its `key`.
+
+    voir numbers them as NVML does, and CUDA may not. So a number is kept only if the user gave it.
+    """
+    if not (variable := gpus[0].get("selection_variable") if gpus else None):
+        return {}
+    named = environ.get(variable, "").replace(" ", "").split(",")
+    names = [
+        gpu["key"]
+        if str(gpu["key"]).startswith("GPU-") and str(gpu["device"]) not in named
+        else gpu["device"]
+        for gpu in gpus
+    ]
+    found = {variable: ",".join(map(str, names))}
+    for name in HIP_VARIABLES if variable == "ROCR_VISIBLE_DEVICES" else ():
+        if name in environ:  # It counts among those that are left.
+            found[name] = ",".join(map(str, range(len(gpus))))
+    return found
 
 
 def changed_name(name: str, changes: Mapping[str, Any]) -> str:

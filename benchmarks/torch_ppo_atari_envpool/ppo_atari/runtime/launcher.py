@@ -27,6 +27,8 @@ def read_launcher(environ: Mapping[str, str] = os.environ) -> LauncherInfo:
         told = decoded(environ.get(VARIABLE, "{}"))
         told["slurm_gpus"] = told.get("slurm_gpus") or slurm_gpus(environ)
         return LauncherInfo(**told | _from_torchrun(environ))
+    except Refused:
+        raise
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise Refused(
             f"the launcher's variables cannot be read ({error!r}): unset {VARIABLE}, "
@@ -35,15 +37,23 @@ def read_launcher(environ: Mapping[str, str] = os.environ) -> LauncherInfo:
 
 
 def _from_torchrun(environ: Mapping[str, str]) -> dict[str, Any]:
-    if "RANK" not in environ or int(environ.get("WORLD_SIZE", 1)) == 1:
+    if int(environ.get("WORLD_SIZE", 1)) == 1:
         return {}
+    # A batch script has SLURM_PROCID too, and is one process.
+    of_srun = ["SLURM_PROCID"] if step_kind(environ) == "srun" else []
+    names = ("RANK", "OMPI_COMM_WORLD_RANK", *of_srun)
+    if (rank := next((environ[name] for name in names if name in environ), None)) is None:
+        raise Refused(
+            f"WORLD_SIZE is {environ['WORLD_SIZE']}, and this process has no RANK: start the ranks "
+            "with srun, mpirun or torchrun, or unset WORLD_SIZE"
+        )
     local_rank, local_size = _place_on_node(environ)
     visible = environ.get("CUDA_VISIBLE_DEVICES", environ.get("ROCR_VISIBLE_DEVICES", ""))
     devices = visible.split(",")[:local_size]
     if not visible or len(devices) < local_size:
         devices = [str(index) for index in range(local_size)]
     return {
-        "rank": int(environ["RANK"]),
+        "rank": int(rank),
         "local_rank": local_rank,
         "world_size": int(environ["WORLD_SIZE"]),
         "device": None,

@@ -249,7 +249,9 @@ def _meet(
 
 def _open_store(launcher: LauncherInfo, timeout: timedelta) -> dist.Store:
     if not launcher.is_on_one_node or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return next(dist.rendezvous("env://", timeout=timeout))[0]
+        return next(dist.rendezvous("env://", launcher.rank, launcher.world_size, timeout=timeout))[
+            0
+        ]
     port, is_first = int(os.environ["MASTER_PORT"]), launcher.rank == 0
     # Left to itself the store listens on every interface, whatever address it is given.
     listener = socket.create_server((LOOPBACK, port)).detach() if is_first else None

@@ -8,6 +8,7 @@ Where an accelerator works beside the emulator, the limit is min(G / F, E).
 import dataclasses
 import timeit
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +16,13 @@ from torch import Tensor
 
 from ppo_atari.config import ResolvedConfig
 from ppo_atari.envs.atari import AtariFactory
+from ppo_atari.errors import RunFailed
 from ppo_atari.networks.base import Costs
 from ppo_atari.results.records import Limit
 from ppo_atari.runtime.device import is_accelerator, release_cached_memory, synchronize
 from ppo_atari.runtime.ranks import Ranks
 from ppo_atari.runtime.stopping import Check
+from ppo_atari.training.whole_device import TOLERANCE, deviation
 
 FEWEST_ENVS, ENVS_PER_CPU = 32, 4
 
@@ -27,8 +30,11 @@ _ROUNDS, _ROUND_SECONDS = 4, 0.25
 # A kernel's size is doubled until a call lasts this long, which fills any device.
 _CALL_SECONDS = 0.05
 
-Kernel = tuple[Callable[[], object], int]
-"""A call, and its FLOPs."""
+
+class Kernel(NamedTuple):
+    call: Callable[[], Tensor]
+    """Its inputs are one tile repeated, so its result is copies along its first two axes."""
+    flop: int
 
 
 def measure(
@@ -62,7 +68,8 @@ def asynchronous_batch(envs: int) -> int:
 def rate_of_random_play(
     games: AtariFactory, envs: int, batch: int, cpus: int, check: Check
 ) -> float:
-    return batch * _best_rate(random_play(games, envs, batch, cpus), check, 2 * _ROUND_SECONDS)
+    step = random_play(games, envs, batch, cpus)
+    return batch * max(_rate(step, check, 2 * _ROUND_SECONDS) for _ in range(_ROUNDS))
 
 
 def random_play(games: AtariFactory, envs: int, batch: int, cpus: int) -> Callable[[], None]:
@@ -99,36 +106,46 @@ def arithmetic_rate(device: torch.device, precision: str, cpus: int, check: Chec
 
 def _product(tile: Tensor, tiles: int) -> Kernel:
     matrix = tile.repeat(tiles, tiles)
-    return lambda: matrix @ matrix, 2 * len(matrix) ** 3
+    shape = (tiles, len(tile), tiles, len(tile))
+    return Kernel(lambda: (matrix @ matrix).view(shape).transpose(1, 2), 2 * len(matrix) ** 3)
 
 
 def _convolution(tile: Tensor, images: int) -> Kernel:
     channels, pixels = len(tile), 16
     maps = tile.view(1, pixels, pixels, channels).repeat(images, 1, 1, 1).permute(0, 3, 1, 2)
     weight = tile.view(channels, 1, 1, channels).repeat(1, 3, 3, 1).permute(0, 3, 1, 2)
-    return lambda: torch.conv2d(maps, weight), 2 * images * (pixels - 2) ** 2 * weight.numel()
+    flop = 2 * images * (pixels - 2) ** 2 * weight.numel()
+    return Kernel(lambda: torch.conv2d(maps, weight)[:, None], flop)
 
 
 def _filled_rate(growing: Iterable[Kernel], device: torch.device, check: Check) -> float:
+    latest: list[Tensor] = []
+
     def call() -> None:
-        kernel()
+        latest[:] = [kernel.call()]
         synchronize(device)
 
-    for kernel, flop in growing:  # noqa: B007
+    for kernel in growing:  # noqa: B007
         call()  # The first call picks its algorithm.
         if min(timeit.repeat(call, repeat=2, number=1)) > _CALL_SECONDS:
             break
-    return flop * _best_rate(call, check, _ROUND_SECONDS)
-
-
-def _best_rate(call: Callable[[], object], check: Check, seconds: float) -> float:
-    """Calls per second in the best of a few rounds, since noise only ever slows one down."""
     rates = []
     for _ in range(_ROUNDS):
-        started, calls = timeit.default_timer(), 0
-        while timeit.default_timer() - started < seconds:
-            check()
-            call()
-            calls += 1
-        rates.append(calls / (timeit.default_timer() - started))
-    return max(rates)
+        rates.append(_rate(call, check, _ROUND_SECONDS))
+        # The last result of a round comes from a device that is hot and at full power.
+        if not (error := float(deviation(latest[0], latest[0][0, 0]))) <= TOLERANCE:
+            raise RunFailed(
+                f"the probe's equal tiles gave results that differ by {error:.2g} times their "
+                f"size on {device}: suspect the device. --no-probe runs without this"
+            )
+    return kernel.flop * max(rates)
+
+
+def _rate(call: Callable[[], object], check: Check, seconds: float) -> float:
+    """Calls per second. Callers take the best of a few rounds, since noise only slows one down."""
+    started, calls = timeit.default_timer(), 0
+    while timeit.default_timer() - started < seconds:
+        check()
+        call()
+        calls += 1
+    return calls / (timeit.default_timer() - started)

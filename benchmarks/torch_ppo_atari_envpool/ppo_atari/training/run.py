@@ -20,7 +20,7 @@ from ppo_atari.envs.base import EnvFactory, Spaces
 from ppo_atari.errors import Diverged, Refused, RunFailed
 from ppo_atari.host import limits
 from ppo_atari.host.cpus import CpuBudget, LoadMeter, find_budget, pinned
-from ppo_atari.host.gpus import GpuMeter, open_sensors
+from ppo_atari.host.gpus import GpuMeter, Sensors
 from ppo_atari.host.machine import (
     describe_machine,
     installed_versions,
@@ -117,10 +117,16 @@ def _carry_out(
     """With nothing left to train, the loop has no iteration, and the ending is the same."""
     part, siblings = recorder.run.part, request.siblings
     spec.ranks.check()
-    if spec.config.probe and part.trains:
-        own = limit.measure(spec.config, spec.costs, spec.device, spec.cpu_budget, spec.ranks.check)
-        part.limit = limit.of_all_ranks(own, spec.ranks)
-    with closing(Meters(spec, budget, part)) as meters, closing(build_engine(spec)) as engine:
+    with ExitStack() as stack:
+        meters = stack.enter_context(
+            closing(Meters(spec, budget, part))
+        )  # The probe's errors count.
+        if spec.config.probe and part.trains:
+            own = limit.measure(
+                spec.config, spec.costs, spec.device, spec.cpu_budget, spec.ranks.check
+            )
+            part.limit = limit.of_all_ranks(own, spec.ranks)
+        engine = stack.enter_context(closing(build_engine(spec)))
         if saved:
             engine.load(saved.engine)
         start_equal(engine)
@@ -303,7 +309,7 @@ class Meters:
         self._gpu: GpuMeter | None = None
         stack = ExitStack()
         if uuid := uuid_of(spec.device):
-            self._gpu = GpuMeter(stack.enter_context(open_sensors(uuid)), uuid)
+            self._gpu = GpuMeter(stack.enter_context(closing(Sensors(uuid))), uuid)
         stack.callback(self.read)
         self.close = stack.close
 

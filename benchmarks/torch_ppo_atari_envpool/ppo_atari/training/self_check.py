@@ -1,5 +1,6 @@
 """The self-check: an engine's results against plain PyTorch's, and the verdict of all ranks."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from functools import partial
@@ -16,6 +17,7 @@ from ppo_atari.engines.base import Engine
 from ppo_atari.errors import Diverged
 from ppo_atari.networks.base import Weights, forward
 from ppo_atari.results.records import SelfCheckOutcome, excess
+from ppo_atari.runtime.device import is_accelerator
 from ppo_atari.training.check_inputs import (
     ScriptedPool,
     clear_frames,
@@ -23,6 +25,7 @@ from ppo_atari.training.check_inputs import (
     fresh_state,
     optimise,
 )
+from ppo_atari.training.whole_device import errors_of_every_element
 
 
 class Tolerances(NamedTuple):
@@ -307,16 +310,19 @@ class SelfCheck:
             trial.act()
             learning_rate = trial.learn(learning_rate) / 4
         engine.load(saved)
-        return comparisons.errors()
+        if not is_accelerator(engine.device):
+            return comparisons.errors()
+        whole = errors_of_every_element(engine, engine.ranks.check)
+        return [*comparisons.errors(), *(Error(*one) for one in whole)]
 
 
 def _describe_mismatches(by_rank: list[list[Error]]) -> str:
     """In the order of the computation, since the first wrong tensor spoils those after it."""
     found = [
         _describe(error) + (f" on rank {rank}" if len(by_rank) > 1 else "")
-        for same_tensor in zip(*by_rank, strict=True)
+        for same_tensor in itertools.zip_longest(*by_rank)
         for rank, error in enumerate(same_tensor)
-        if error.excess > 1
+        if error and error.excess > 1
     ]
     more = f", and {len(found) - _MOST_NAMED} more differ" if len(found) > _MOST_NAMED else ""
     return ", ".join(found[:_MOST_NAMED]) + more

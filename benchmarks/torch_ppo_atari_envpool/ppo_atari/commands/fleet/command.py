@@ -68,7 +68,7 @@ class Judging:
     """Whatever is wrong with the options is refused when this is made, before any work."""
 
     def __init__(self, options: JudgingOptions) -> None:
-        self._options, self._notes = options, list[str]()
+        self._options, self.notes = options, list[str]()
         others = {"--baseline": options.baseline, "--save-baseline": options.save_baseline}
         others["--hosts"] = (
             Path(options.hosts or "") if os.path.lexists(options.hosts or "") else None
@@ -101,7 +101,7 @@ class Judging:
         measured = [one for one in yardsticks_of(fleet.runs) if one.rate] if path else []
         if path and measured:
             save(path, "--save-baseline", baseline_bytes(measured))
-        self._outputs.write(fleet.document(self._notes))
+        self._outputs.write(fleet.document([*dict.fromkeys(self.notes)]))
         if path and not measured:
             raise RunFailed(f"--save-baseline {path} is not written: no run gave a sound rate")
         if fleet.verdict != Verdict.PASS:
@@ -115,5 +115,5 @@ class Judging:
         if not (kept or self.hosts):
             raise Refused(f"--since {self._options.since} leaves no run: give an earlier date")
         left_out = len({row.run for row in rows} - {row.run for row in kept})
-        self._notes = [f"--since leaves out {counted(left_out, 'older or undated run')}."]
+        self.notes.append(f"--since leaves out {counted(left_out, 'older or undated run')}.")
         return kept

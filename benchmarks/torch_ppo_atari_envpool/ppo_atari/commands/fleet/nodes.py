@@ -161,6 +161,12 @@ def _node(label: str, host: str | None, rows: list[Measurement]) -> NodeRuns:
         peers = own if workload else [row for row in recent if row.benchmark == own[-1].benchmark]
         last = _latest(peers)
         repeats = [row for row in own if not _is_older(row.started, last, REPEATS_WITHIN)]
+        if not workload:  # The next run replaces one that was stopped before it began.
+            repeats = [
+                x
+                for x in repeats
+                if x.ending != "interrupted" or not _is_older(x.started, last, timedelta())
+            ]
         gpus += [Gpu(device, workload, repeats)] if repeats else []
     history = [row for row in rows if _is_older(row.started, latest, STALE_AFTER)]
     return NodeRuns(label, host, sorted(gpus, key=lambda gpu: natural_order(gpu.label)), history)

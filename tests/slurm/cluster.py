@@ -1,0 +1,116 @@
+"""A real Slurm on loopback, run from one folder without privileges."""
+
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from support import PATIENCE
+
+NODES = ("node01", "node02", "node03", "node04")
+_PATH = f"{os.environ['PATH']}:/usr/sbin"
+IS_INSTALLED = all(shutil.which(x, path=_PATH) for x in ("slurmctld", "slurmd", "sbatch", "munged"))
+
+
+def _settings(folder, ports):
+    user = getpass.getuser()
+    settings = {
+        "ClusterName": "test",
+        "SlurmctldHost": "localhost",
+        "SlurmctldPort": ports[0],
+        "SlurmUser": user,
+        "SlurmdUser": user,
+        # A requeued job cannot start again until its first credential has expired.
+        "AuthInfo": f"socket={folder}/munge,cred_expire=10",
+        "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
+        "StateSaveLocation": folder,
+        "SlurmdSpoolDir": f"{folder}/%n",
+        "SlurmctldPidFile": f"{folder}/controller.pid",
+        "SlurmdPidFile": f"{folder}/%n.pid",
+        "ProctrackType": "proctrack/linuxproc",
+        "SelectType": "select/cons_tres",
+        "SelectTypeParameters": "CR_CPU",
+        "SlurmdParameters": "config_overrides",
+        "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
+        "MpiDefault": "none",
+        "MessageTimeout": 100,
+        "KillWait": PATIENCE,
+        "ReturnToService": 2,
+    }
+    lines = [f"{name}={value}" for name, value in settings.items()]
+    for node, port in zip(NODES, ports[1:], strict=True):
+        lines.append(
+            f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=1"
+        )
+    return "\n".join([*lines, "PartitionName=new Nodes=ALL Default=YES", ""])
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.variables = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": _PATH}
+
+    def __call__(self, *words):
+        """The output of one of Slurm's commands."""
+        environment = os.environ | self.variables
+        return subprocess.check_output(list(map(str, words)), text=True, env=environment).strip()
+
+    def jobs(self, states="all"):
+        """Each one's state, by its id."""
+        lines = self("squeue", "--noheader", f"--states={states}", "--format=%i %T").splitlines()
+        return dict(map(str.split, lines))
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, self("squeue", "--states=all")
+            time.sleep(0.1)
+
+    def resume(self, node):
+        self("scontrol", "update", f"NodeName={node}", "State=resume")
+        self.until(lambda: "*" not in self("sinfo", "--noheader", f"--nodes={node}", "--format=%T"))
+
+    def clear(self):
+        self("scancel", f"--user={os.getuid()}")
+        self.until(lambda: not self.jobs("pending,running,completing"))
+
+
+@contextmanager
+def running():
+    with ExitStack() as stack:
+        # A socket's path must be short, which pytest's are not.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
+        cluster, log = Cluster(folder), stack.enter_context((folder / "daemons.log").open("w"))
+        with ExitStack() as probes:
+            free = [probes.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(5)]
+            ports = [one.getsockname()[1] for one in free]
+        (folder / "slurm.conf").write_text(_settings(folder, ports))
+
+        def start(*words):
+            streams = {"stdout": log, "stderr": log, "env": os.environ | cluster.variables}
+            daemon = subprocess.Popen(list(map(str, words)), **streams)
+            stack.callback(daemon.wait)
+            stack.callback(daemon.terminate)
+
+        cluster("mungekey", "--create", f"--keyfile={folder}/key")
+        files = (f"--{x}-file={folder}/{x}" for x in ("key", "pid", "seed"))
+        start("munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
+        cluster.until((folder / "munge").exists)
+        start("slurmctld", "-D")
+        for node in NODES:
+            start("slurmd", "-D", "-N", node)
+
+        def all_are_idle():
+            with suppress(subprocess.CalledProcessError):
+                return cluster("sinfo", "--noheader", "--states=idle", "--format=%D") == str(
+                    len(NODES)
+                )
+            return False
+
+        cluster.until(all_are_idle)
+        stack.callback(cluster.clear)
+        yield cluster
