@@ -335,7 +335,7 @@ class StoredResult(Outcome):
 
 @dataclass
 class Result:
-    """The content of result.json, which docs/reference.md describes, and the folder that holds it."""
+    """The content of result.json, as docs/reference.md describes it, and its folder."""
 
     output_dir: Path | None
     """None on every rank but the first, which alone writes."""
