@@ -43,6 +43,7 @@ def process(
     output = f"{'.'.join(tag)}/D{device}"
     start = JUNE_1 + 86_400 * day + 60 * (repeat or 0)
     result = _RESULT | {"contention": None, "limit": _RESULT["limit"] | {"gflops": 400_000}}
+    result["rates"] = len(rates)
     result["machine"] = result["machine"] | {"hostname": host, "accelerator": MODEL}
     result["resources"] = result["resources"] | {"device": "cuda:0"}
     result["gpus"] = [HEALTHY | {"uuid": f"GPU-{host}-{device}"} | (gpu or {})]

@@ -9,7 +9,7 @@ from support import FORMAT_1, lines_in, result_in
 
 def output_folder(path, rates, **changes):
     """`changes` replace keys of result.json, or are merged into them if they are tables."""
-    path, result = Path(path), result_in(FORMAT_1 / "train")
+    path, result = Path(path), result_in(FORMAT_1 / "train") | {"rates": len(rates)}
     for key, value in changes.items():
         result[key] = (result[key] or {}) | value if isinstance(value, dict) else value
     path.mkdir(parents=True)

@@ -159,3 +159,13 @@ def test_a_sweep_over_widths_names_the_one_from_which_the_device_is_waited_for(r
     assert "at every width measured, it waits mostly for the CPUs" in run(*command, 1, 2).out
     found = strict(run(*command, 4, 8, "--json").out)
     assert found["turning_points"] == [{"num_envs": 8, "cpus": 1, "network_width": 4}]
+
+
+def test_a_budget_whose_points_all_failed_could_have_been_enough():
+    points = [Point(8, 2, "failed"), *(Point(8, x, "ok", 1000, folder="gone") for x in (4, 8))]
+    assert Reading(Sweep([], points), Path()).outcome == "can't tell"
+
+
+def test_a_sweep_has_no_verdict_to_check(sweep, refused):
+    sweep(levelling_off, "--num-envs=8")
+    assert "is a sweep" in refused("report", "out", "--check")

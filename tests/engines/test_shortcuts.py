@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import scenarios
-from ppo_atari.algorithms.optimisers import Adam
+from ppo_atari.algorithms.optimisers import Adam, PlainOptimiser
 from ppo_atari.algorithms.ppo import Ppo
 from ppo_atari.errors import Refused
 from ppo_atari.networks.models import NatureCnn, heads_in_float32
@@ -37,6 +37,11 @@ def optimiser(kind, **settings):
     return lambda: patch.object(Adam, "in_torch", lambda _, given: kind(given, **settings))
 
 
+def with_decay_for_filters(_, given):
+    by_rank = [{"params": [one], "weight_decay": 1e-2 * (one.dim() == 4)} for one in given]
+    return torch.optim.AdamW(by_rank, eps=1e-5)
+
+
 EDITS = {
     "the opposite gain": loss_with(lambda x, *_: x._replace(policy_loss=-x.policy_loss)),
     "a mean over the rows": loss_with(
@@ -55,6 +60,7 @@ SLIGHT_EDITS = {
     "a leak": network_with(functional.leaky_relu),
     "a ceiling": network_with(functional.relu6),
     "a slight decay": optimiser(torch.optim.AdamW, eps=1e-5, weight_decay=1e-5),
+    "a decay for filters": lambda: patch.object(Adam, "in_torch", with_decay_for_filters),
     "another epsilon": optimiser(torch.optim.Adam, eps=1e-8),
 }
 
@@ -91,3 +97,12 @@ def test_an_optimiser_that_cannot_run_as_asked_is_refused_by_name():
         weights(compile=True)
     with optimiser(torch.optim.Adam, amsgrad=True)(), pytest.raises(Refused, match="max_exp_avg"):
         weights()
+
+
+def test_every_parameter_group_follows_the_learning_rate():
+    parameters = {name: torch.zeros(2) for name in "ab"}
+    for one in parameters.values():
+        one.grad = torch.ones(2)
+    with patch.object(Adam, "in_torch", with_decay_for_filters):
+        PlainOptimiser(Adam(1e-5), parameters, max_norm=9).step(0.5)
+    assert torch.cat([*parameters.values()]).tolist() == pytest.approx([-0.5] * 4, rel=1e-3)

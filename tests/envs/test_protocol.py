@@ -55,7 +55,7 @@ def test_the_protocol_is_stored_followed_by_eval_and_part_of_the_workload(run, r
     printed = strict(run(*evaluate, "--json").out)
     assert strict(Path("saved/e.json").read_text()) == printed
     assert MACHADO.items() <= printed["settings"].items()
-    assert printed["human_normalised"] == pytest.approx((printed["mean"] - 1.7) / 28.8)
+    assert printed["human_normalised"] is None  # The game was cut short.
     assert "is taken already" in refused(*evaluate)
 
     run("train", *words(SHORT, output_dir="b"))

@@ -152,7 +152,7 @@ def test_repeats(milabench_run, row, run, folder):
     milabench_run(ROOT / "dev.yaml", QUICK, "--repeat=2").succeeds()
     row(folder)
     assert len(strict(run("report", folder, "--json").out)["repeats"]["rates"]) == 2
-    (node,) = strict(run("fleet", folder, "--json").out)["nodes"]
+    (node,) = strict(run("fleet", folder, "--json", status=1).out)["nodes"]
     assert node["devices"][0]["runs"] == 2
 
 

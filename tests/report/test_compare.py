@@ -1,6 +1,7 @@
 import csv
 import math
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -223,8 +224,8 @@ def test_three_machines_with_two_workloads_on_one_page(run, compare):
     )
     assert len(list(csv.DictReader(Path("a.csv").read_text().splitlines()))) == 6
     answer = run("compare", *words).out.splitlines()[0]
-    assert answer.startswith("fixed: A is the fastest, at 160,000 steps/s for the node")
-    assert "B gives the most for its price. C uses the least energy" in answer
+    assert answer.startswith("fixed: A (a) is the fastest, at 160,000 steps/s for the node")
+    assert "B (b) gives the most for its price. C (c) uses the least energy" in answer
     assert "a, b, c: fixed and resnet, 2026-06-01" in Path("a.html").read_text()
 
 
@@ -237,3 +238,62 @@ def test_the_estimate_for_twice_the_cpus_foretells_a_real_nodes_rate(compare):
     found = compare(made, made)["machines"][0]
     assert found["estimate_half_cpus"] == pytest.approx(5937)
     assert found["estimate_twice_cpus"] == pytest.approx(10_735, rel=0.15)
+
+
+def test_a_run_with_a_fault_is_neither_faster_nor_slower(compare):
+    found = compare(node("a"), node("b", speed=1.2, odd={0: {"gpu": {"throttled": True}}}))
+    assert (found["verdict"], "run B fails" in found["reason"]) == ("can't tell", True)
+
+
+def test_engines_differ_only_between_two_runs_and_the_answer_says_so(run, refused):
+    machines = node("a"), node("b", speed=0.5, config={"engine": "reference"}), node("c")
+    assert "A has fast, B has reference" in run("compare", *machines[:2]).out.splitlines()[0]
+    assert "The engines differ" in refused("compare", *machines)
+
+
+def test_a_machines_older_runs_are_no_repeats(compare):
+    node("a", noise=0), node("b", noise=0), node("b", speed=2, run="old", day=-30)
+    found = compare("fleet/a", "fleet/b")
+    assert (found["ratio"], "Left out of B: 1 run" in found["notes"][0]) == (pytest.approx(1), True)
+
+
+def test_a_copy_of_a_run_is_no_repeat(compare):
+    node("a"), shutil.copytree(node("b"), "fleet/b/a copy")
+    Path("fleet/b/a copy", f"{NAME}.D0.data").unlink()
+    shutil.rmtree(f"fleet/b/a copy/{NAME}/D0")
+    found = compare("fleet/a", "fleet/b")
+    assert (found["b"]["runs"], found["between_runs"], found["b"]["warnings"]) == (1, False, [])
+
+
+def test_two_machines_of_one_name_are_not_pooled(refused):
+    others = {n: {"gpu": {"uuid": f"GPU-other-{n}"}} for n in range(8)}
+    node("a"), node("b"), node("b", run="other", odd=others)
+    assert "no GPU in common" in refused("compare", "fleet/a", "fleet/b")
+
+
+def test_a_gpu_that_one_repeat_lacks_fails_the_run(run):
+    node("a", repeat=0)
+    assert "7 of the 8 devices" in run("report", node("a", 7, repeat=1), "--check", status=1).err
+
+
+def test_a_leader_is_named_only_if_it_beats_every_rival(run):
+    node("a", 1, 1.06, noise=0), node("b", 1, 1.02, noise=0)
+    for repeat, speed in enumerate((0.9, 1.0, 1.1)):
+        node("c", 1, speed, noise=0, repeat=repeat)
+    answer = run("compare", "fleet/a", "fleet/b", "fleet/c").out
+    assert answer.startswith("A (a) and C (c) lead")
+
+
+@pytest.mark.parametrize("lost", ["a log", "a repeat's logs", "the slow rates"])
+def test_a_file_that_was_lost_in_a_copy_hides_no_slow_gpu(run, lost):
+    node("a"), node("b", repeat=0)
+    made = node("b", repeat=1, odd={3: {"rates": [RATE] * 12 + [0.8 * RATE] * 12}})
+    if lost == "the slow rates":
+        output = made / f"{NAME}.R1/D3"
+        write_lines(output / "iterations.jsonl", lines_in(output)[:12])
+    for log in made.glob({"a log": "*R1.D3.data", "a repeat's logs": "*R1.*.data"}.get(lost, "-")):
+        log.unlink()
+    cause = "has 12 of 24 rates" if lost == "the slow rates" else ".data file is missing"
+    assert cause in run("report", made, "--check", status=1).err
+    assert cause in run("compare", "fleet/a", made, "--fail-below=0.9", status=1).err
+    assert cause in run("fleet", "fleet", "--min-rate=1", status=1).out

@@ -487,6 +487,10 @@ def test_a_hosts_file_as_people_keep_it(text):
         ("n1,rack1\nn2,rack1\n", "other columns"),
         ("n1 idle", "other columns"),
         ("Compute\nn1\nn2\n", "a host or a title"),
+        ("n1\nRack 2\nn2\n", "a host or a title"),
+        ("host,gpus\nn1,8\nn2,8\nTotal,16\n", "a host or a title"),
+        ("n1\nn2 broken\n", "a host or a remark"),
+        ("Serial Number Host Rack\nx1 n1 r1\n", "the columns of its head"),
         ("host,rack\nn[1,2],r1\n", "more columns than its head"),
     ],
 )
@@ -494,3 +498,51 @@ def test_an_ambiguous_hosts_file_is_refused(text, cause):
     Path("hosts").write_text(text)
     with pytest.raises(Refused, match=cause):
         read_hosts("hosts")
+
+
+def test_faster_jobs_do_not_dilute_a_slow_one(fleet):
+    nodes(5, gpus=1, noise=0.005)
+    node("a", gpus=1, speed=0.88, noise=0.005)
+    for job in (1, 2, 3):
+        node("a", gpus=1, noise=0.005, run=f"job{job}", day=job / 10)
+    assert kinds(fleet()) == {"a": {"slow"}}
+
+
+def test_a_fault_in_a_run_that_is_too_old_to_count_is_noted(run):
+    nodes(3, gpus=1)
+    node("node02", gpus=1, run="before", day=-2, status="failed")
+    assert "Older runs of node02 had faults" in run("fleet", "fleet").out
+
+
+def test_a_node_that_only_joined_anothers_run_is_not_missing(fleet):
+    config = {"name": NAME, "tag": [NAME, "1", "nolog"], "hostname": "b"}
+    events = [{"event": "config", "data": config}, {"event": "end", "data": {"return_code": 0}}]
+    write_lines(node("a", gpus=1) / f"{NAME}.1.nolog.data", events)
+    assert kinds(fleet("--hosts=a,b", "--min-rate=1")) == {"b": {"no_yardstick"}}
+
+
+def test_ranks_on_the_same_gpus_are_not_two_hosts(fleet):
+    for host in "ab":
+        node(host, gpus=1, resources={"world_size": 2}, gpu={"uuid": "GPU-0"})
+    assert kinds(fleet("--min-rate=1")) == {host: {"same_gpu_twice"} for host in "ab"}
+
+
+def test_a_baselines_hardware_is_read_as_it_was_meant(run, fleet, refused):
+    nodes(3, gpus=1)
+    run("fleet", "fleet", "--save-baseline=b.json")
+    stored = json.loads(Path("b.json").read_text())
+    hardware = stored["workloads"][0]["hardware"]
+    hardware |= {"power_limit_watts": None, "_why": "the contract names none"}
+    Path("b.json").write_text(json.dumps(stored))
+    assert "_why" not in run("fleet", "fleet", "--baseline=b.json").out
+    hardware["power_limit_watts"] = "700 W"
+    Path("b.json").write_text(json.dumps(stored))
+    assert "power_limit_watts" in refused("fleet", "fleet", "--baseline=b.json")
+
+
+def test_another_commands_page_and_an_annotated_sheet_are_not_replaced(run, refused):
+    made = node("a", gpus=1)
+    run("fleet", "fleet", "--min-rate=1", "--csv=a.csv", "--html=a.html")
+    assert "is taken" in refused("report", made, "--html=a.html")
+    Path("a.csv").write_text(Path("a.csv").read_text().replace("notes", "notes,ticket", 1))
+    assert "is taken" in refused("fleet", "fleet", "--csv=a.csv")

@@ -174,3 +174,17 @@ def test_the_report_shows_the_game_score_with_enough_games(run, games, shown):
     line = f"14.6 (1.00 human-normalised), the mean of the last {shown} games"
     assert (line in run("report", folder).out) == bool(shown)
     assert (strict(run("report", folder, "--json").out)["game_score"] or {}).get("games") == shown
+
+
+def test_a_seed_that_ran_out_of_time_counts_as_one_that_missed_the_target(run):
+    for seed, steps in ((1, 1000), (2, None), (3, None)):
+        target = {"return": 18, "reached": bool(steps), "steps": steps}
+        trained(
+            "Pong", seed, 18, steps=500 + 500 * seed, target=target, config={"target_return": 18}
+        )
+    assert run("scores", "runs").out.startswith("1 of 3 seeds reached 18")
+
+
+def test_a_group_of_survivors_is_pointed_out(scores):
+    trained("Pong", 1, 20), trained("Pong", 2, -20, steps=1000, status="failed")
+    assert "1 run did not succeed" in scores()["notes"][0]

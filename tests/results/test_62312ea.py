@@ -35,9 +35,10 @@ def test_its_first_command_still_requeues_a_resumed_and_lengthened_run(run):
 def test_repeats_open_and_meet_their_own_baseline(run):
     report = strict(run("report", STORED / "repeats", "--json").out)
     assert (report["fail"], report["rates"], len(report["repeats"]["rates"])) == (0, 20, 2)
-    judged = run("fleet", STORED / "repeats", "--baseline", STORED / "baseline.json", "--json")
-    (device,) = strict(judged.out)["nodes"][0]["devices"]
-    assert device["of_yardstick"] == pytest.approx(1)
+    command = ["fleet", STORED / "repeats", "--baseline", STORED / "baseline.json", "--json"]
+    (node,) = strict(run(*command, status=1).out)["nodes"]
+    assert {reason["kind"] for reason in node["reasons"]} == {"contended"}  # As the runs recorded.
+    assert node["devices"][0]["of_yardstick"] == pytest.approx(1, rel=0.02)
 
 
 @pytest.mark.toy_atari

@@ -77,7 +77,8 @@ def test_a_driver_that_is_too_old_is_named_with_both_versions(chosen, monkeypatc
 def test_bench_measures_every_gpu_or_refuses(
     chosen, monkeypatch, tmp_path, listed, seen, job, processes, expected
 ):
-    gpus = [{"device": n, "selection_variable": "CUDA_VISIBLE_DEVICES"} for n in range(listed)]
+    variable = {"selection_variable": "CUDA_VISIBLE_DEVICES"}
+    gpus = [variable | {"device": n, "key": str(n)} for n in range(listed)]
     monkeypatch.setattr("ppo_atari.bench.processes.list_gpus", lambda: ("cuda", gpus))
     monkeypatch.setattr("os.environ", job)
     commands = commands_for(find_workload(None, None), [], find_gpus(processes, Config()), tmp_path)

@@ -161,11 +161,24 @@ def test_a_job_that_slurm_ends_fails_its_node_and_a_drained_one_is_not_waited_fo
     assert ("ended as CANCELLED" in said, "(later)" in said) == (True, True)
 
 
+def test_a_job_that_is_cancelled_before_it_starts_fails_no_node(slurm, accept, fork, run):
+    child = fork(*accept("node01", "--sbatch=--hold"), first=_WithPython(sys.executable))
+    child.until(lambda: slurm.jobs("pending"))
+    slurm("scancel", *slurm.jobs("pending"))
+    assert child.wait() == 1
+    assert kinds(child.output[child.output.index("{") :]) == {"node01": {"interrupted"}}
+    run(*accept("node01"))
+
+
 @pytest.mark.parametrize(
     ("more", "cause"),
     [
         (["--sbatch", "--partition=absent"], "nvalid partition"),
         (["--sbatch", "--array=1-9"], "drop it"),
+        (["--sbatch", "--arr=1-9"], "drop it"),
+        (["--sbatch", "--test"], "drop it"),
+        (["--sbatch", "--usage"], "drop it"),
+        (["--base=a\\b"], "backslash"),
         (["--sbatch", "'"], "cannot be split"),
         (["--sbatch", "; touch ran"], "sbatch failed"),
         (["--hosts=$(touch ran)"], "not a host's name"),

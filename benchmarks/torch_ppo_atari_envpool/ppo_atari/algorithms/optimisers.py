@@ -61,7 +61,8 @@ class PlainOptimiser:
     def step(self, learning_rate: float) -> Tensor:
         """Returns the gradient's norm from before the clipping."""
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm)
-        self._optimizer.param_groups[0]["lr"] = learning_rate
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
         self._optimizer.step()
         kept = set(next(iter(self._optimizer.state.values()), ())) - {"step"}
         if kept != set(self._names.values()):  # A checkpoint would lose the rest.

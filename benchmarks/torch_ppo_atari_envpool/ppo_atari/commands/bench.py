@@ -89,11 +89,11 @@ def run(words: Sequence[str]) -> None:
     made = load_run(folder.path)
     report = Report(made)
     print()
-    Outputs().write(report.document(short=True))
+    Outputs("bench").write(report.document(short=True))
     if stored:
         print("\nA is the stored run, and B this one.\n")
         sides = [Side("A", stored[0].run, stored), Side("B", folder.path, made)]
-        Outputs().write(compare.document([sides]))
+        Outputs("bench").write(compare.document([sides]))
     stop.check()
     refuse_a_failed_run(report.findings)
 

@@ -38,7 +38,7 @@ from ppo_atari.output.document import (
     Text,
 )
 from ppo_atari.output.writing import Outputs
-from ppo_atari.util.text import figure
+from ppo_atari.util.text import counted, figure
 
 EXPERIMENT_STEPS = 10_000_000
 _COLUMNS = (
@@ -84,7 +84,7 @@ class CompareOptions(Options):
 
 def run(words: Sequence[str]) -> None:
     options = command_line.parse(CompareOptions, words, "ppo-atari compare")
-    outputs = Outputs(options.json, options.html, options.csv, ",".join(_COLUMNS[:3]))
+    outputs = Outputs("compare", options.json, options.html, options.csv, _COLUMNS)
     machines = [
         [
             replace(side, price=price)
@@ -106,18 +106,23 @@ def run(words: Sequence[str]) -> None:
 
 
 def _by_workload(machines: list[list[Side]], allow_different: bool) -> list[list[Side]]:
-    """Where each has one workload, the engines may differ. Otherwise they tell workloads apart."""
+    """Two runs may differ in their engine, which is how one is timed against another."""
     sides = [side for own in machines for side in own]
     if len(sides) == len(machines):
         for side in () if allow_different else sides[1:]:
             refuse_other_workloads(workload_differences(sides[0], side))
+        if sides[2:] and not allow_different and (engines := _engines(sides)):
+            raise Refused(f"{engines} Run all with one, or pass --allow-different-workloads")
         return [sides]
     groups: list[list[Side]] = []
     for side in sides:
         for group in groups:
-            engines = {one.first.workload and one.first.workload.engine for one in (side, group[0])}
             is_new = group[-1].letter != side.letter
-            if is_new and len(engines) == 1 and not workload_differences(group[0], side):
+            if (
+                is_new
+                and side.engine == group[0].engine
+                and not workload_differences(group[0], side)
+            ):
                 group.append(side)
                 break
         else:
@@ -125,6 +130,12 @@ def _by_workload(machines: list[list[Side]], allow_different: bool) -> list[list
     if not any(group[1:] for group in groups):
         raise Refused("the workloads differ: no two of these folders hold the same one")
     return sorted(groups, key=lambda group: -len(group))
+
+
+def _engines(group: Sequence[Side]) -> str:
+    known = {side.letter: side.engine for side in group if side.engine}
+    each = ", ".join(f"{letter} has {engine}" for letter, engine in known.items())
+    return f"The engines differ: {each}." * (len(set(known.values())) > 1)
 
 
 def _gate(groups: list[list[Side]], least: float) -> tuple[Verdict, str]:
@@ -149,6 +160,9 @@ def document(groups: list[list[Side]], gate: tuple[Verdict, str] | None = None) 
         )
     for side in (side for group in shared for side in group):
         where = f"{side.letter}, {_name([side])}" if shared[1:] else side.letter
+        if older := side.older_runs:
+            text = f"{counted(older, 'run')} from over a day before its latest"
+            blocks.append(Note(f"Left out of {where}: {text}."))
         for one in side.findings:
             blocks.append(
                 Note(f"Warning, {where}: {one.message}.", POLICY[one.kind].replace("pass", ""))
@@ -193,47 +207,54 @@ def _describe(side: Side) -> str:
 
 
 def _answer(group: Sequence[Side]) -> str:
+    unsound = [side for side in group if worst(side.findings)[0] != Verdict.PASS]
     if len(group) == 2:
-        found, (a, b) = Comparison(*group), (side.letter for side in group)
-        verdict, reason = found.verdict
-        ratio = f"{b} / {a} = {figure(found.ratio, '.3f')}"
-        if interval := found.interval:
-            basis = "between runs" if found.between_runs else "within these runs"
-            ratio += f" (interval {interval[0]:.3f} to {interval[1]:.3f}, {basis})"
-        if found.node_ratio != found.ratio:
-            ratio += f" for each GPU, and {figure(found.node_ratio, '.3f')} for the node"
-        return f"Verdict on {b}: {verdict} ({reason}). {ratio}.{_for_the_cost(group)}"
-    if unsound := [side.letter for side in group if worst(side.findings)[0] != Verdict.PASS]:
-        return (
-            f"Inconclusive: the runs of {' and '.join(unsound)} are not sound, so none is ranked."
-        )
-    best, second, *_ = sorted(group, key=lambda side: -(side.pooled.rate_per_node or 0))
-    found, rate = Comparison(second, best), f"{best.pooled.rate_per_node:,.0f} steps/s for the node"
-    if (found.node_ratio or 0) > (found.margin or 1):
-        lead = f"{found.node_ratio:.2f} times {second.letter}"
-        speed = f"{best.letter} is the fastest, at {rate}: {lead}."
+        speed = _verdict(Comparison(*group))
+    elif unsound:
+        speed = f"Inconclusive: the runs of {_named(unsound)} are not sound, so none is ranked."
     else:
-        speed = (
-            f"{best.letter} and {second.letter} lead, at about {rate}, and cannot be told apart."
-        )
-    return speed + _for_the_cost(group)
+        speed = _fastest(group)
+    return " ".join(filter(None, [speed, _engines(group), *(() if unsound else _cheapest(group))]))
 
 
-def _for_the_cost(group: Sequence[Side]) -> str:
-    """The best is named only where every run is sound, and its lead is beyond the noise."""
-    found = ""
-    for key, sign, praise in (
-        ("rate_per_price", -1, "gives the most for its price"),
-        ("joules_per_step", 1, "uses the least energy for a step"),
+def _verdict(found: Comparison) -> str:
+    a, b, (verdict, reason) = found.a.letter, found.b.letter, found.verdict
+    ratio = f"{b} / {a} = {figure(found.ratio, '.3f')}"
+    if interval := found.interval:
+        basis = "between runs" if found.between_runs else "within these runs"
+        ratio += f" (interval {interval[0]:.3f} to {interval[1]:.3f}, {basis})"
+    if found.node_ratio != found.ratio:
+        ratio += f" for each GPU, and {figure(found.node_ratio, '.3f')} for the node"
+    return f"Verdict on {b}: {verdict} ({reason}). {ratio}."
+
+
+def _fastest(group: Sequence[Side]) -> str:
+    rates = [side.pooled.rate_per_node or 0 for side in group]
+    leaders, (best, second, *_) = _leaders(group, rates), sorted(rates, reverse=True)
+    rate = f"{best:,.0f} steps/s for the node"
+    if leaders[1:]:
+        return f"{_named(leaders)} lead, at about {rate}, and cannot be told apart."
+    return f"{_named(leaders)} is the fastest, at {rate}: {best / second:.2f} times the next."
+
+
+def _cheapest(group: Sequence[Side]) -> Iterator[str]:
+    for key, power, praise in (
+        ("rate_per_price", 1, "gives the most for its price"),
+        ("joules_per_step", -1, "uses the least energy for a step"),
     ):
-        values = [_machine(side)[key] for side in group]
-        if all(values) and all(worst(side.findings)[0] == Verdict.PASS for side in group):
-            first, second, *_ = sorted(range(len(group)), key=lambda at: sign * values[at])
-            lead = (values[second] / values[first]) ** sign
-            is_clear = lead > (Comparison(group[first], group[second]).margin or 1)
-            who = f"{group[first].letter}" + f" or {group[second].letter}" * (not is_clear)
-            found += f" {who} {praise}."
-    return found
+        if all(values := [_machine(side)[key] for side in group]):
+            yield f"{_named(_leaders(group, [x**power for x in values]), 'or')} {praise}."
+
+
+def _leaders(group: Sequence[Side], merits: Sequence[float]) -> list[Side]:
+    """The best, and each that it does not beat by more than the noise."""
+    (most, best), *rest = sorted(zip(merits, group, strict=True), key=lambda pair: -pair[0])
+    near = (x for merit, x in rest if most <= merit * (Comparison(x, best).margin or 1))
+    return [best, *near]
+
+
+def _named(sides: Sequence[Side], word: str = "and") -> str:
+    return f" {word} ".join(x.letter + f" ({x.first.host})" * bool(x.first.host) for x in sides)
 
 
 def _machine(side: Side) -> dict[str, Any]:
@@ -285,7 +306,7 @@ def _section(group: Sequence[Side]) -> Iterator[Block]:
         ]
     )
     yield Table(
-        [["", "J a step", "price", "node's steps/s for 1 of it", "10M steps on one GPU"]]
+        [["", "joules a step", "price", "node's steps/s / price", "10M steps on one GPU"]]
         + [
             [
                 *(x["machine"], figure(x["joules_per_step"], ".3g"), figure(x["price"], ",.10g")),
@@ -299,7 +320,7 @@ def _section(group: Sequence[Side]) -> Iterator[Block]:
     )
     keys = ("cpus_per_gpu", "estimate_half_cpus", "estimate_twice_cpus")
     yield Table(
-        [["", "CPUs for each GPU", "its estimated steps/s with half", "with twice"]]
+        [["", "CPUs for each GPU", "estimated steps/s: half the CPUs", "twice the CPUs"]]
         + [[x["machine"], *(figure(x[key], ",.0f") for key in keys)] for x in machines]
     )
     yield Charts(partial(_charts, machines))

@@ -12,6 +12,7 @@ from ppo_atari.commands.sweep.advice import stored_document
 from ppo_atari.config import command_line
 from ppo_atari.config.config import FRAMES_PER_STEP
 from ppo_atari.config.options import Options
+from ppo_atari.errors import Refused
 from ppo_atari.measurements import explanation
 from ppo_atari.measurements.findings import (
     POLICY,
@@ -69,8 +70,10 @@ class ReportOptions(Options):
 
 def run(words: Sequence[str]) -> None:
     options = command_line.parse(ReportOptions, words, "ppo-atari report")
-    outputs = Outputs(options.json, options.html)
+    outputs = Outputs("report", options.json, options.html)
     if (options.run / SWEEP_FILE).exists():
+        if options.check:
+            raise Refused(f"{options.run} is a sweep, and --check is for one run: drop --check")
         outputs.write(stored_document(options.run))
         return
     report = Report(load_run(options.run, options.select))

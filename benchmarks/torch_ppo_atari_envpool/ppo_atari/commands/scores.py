@@ -26,6 +26,7 @@ from ppo_atari.util.text import counted, figure
 RESAMPLES = 10_000
 _CURVE_POINTS = 200
 _COLUMNS = ("env_id", "seed", "mean", "human_normalised", "games", "steps")
+_HEAD = (*_COLUMNS, "group", "settings", "folders")
 _OF_THE_RUN = {
     "world_size": "{} ranks",
     "own_envs": "the envs {}",
@@ -88,7 +89,7 @@ class Group:
 
 def run(words: Sequence[str]) -> None:
     options = command_line.parse(ScoresOptions, words, "ppo-atari scores")
-    outputs = Outputs(options.json, options.html, options.csv, ",".join(_COLUMNS[:3]))
+    outputs = Outputs("scores", options.json, options.html, options.csv, _HEAD)
     rows, notes = [], []
     for row in (row for row in load(options.run) if row.is_last and row.gives_rates):
         if row.ending != "damaged" and row.iterations and row.games:
@@ -190,6 +191,9 @@ def _document(rows: Sequence[Measurement], notes: list[Note]) -> Document:
             f"{len(one.folders)} runs of {game.env_id} in group {game.group} have seed {one.seed}"
         )
         notes.append(Note(f"{text}, and count once, by their mean."))
+    if groups[1:] and (short := sum(bool(row.failure) for row in rows)):
+        text = f"{counted(short, 'run')} did not succeed. A group without them may look too good."
+        notes.append(Note(text, "inconclusive"))
 
     blocks: list[Block] = [
         *(
@@ -227,7 +231,7 @@ def _document(rows: Sequence[Measurement], notes: list[Note]) -> Document:
             "iqm_interval": groups[0].iqm_interval,
             "groups": groups,
         },
-        [[*_COLUMNS, "group", "settings", "folders"], *sheet],
+        [_HEAD, *sheet],
     )
 
 

@@ -1,5 +1,6 @@
 """Machines side by side under one workload, and whether the second is faster than the first."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from ppo_atari.measurements.rows import (
     describe_differences,
     differences,
     grouped,
+    of_the_last_day,
     pool,
 )
 from ppo_atari.util.text import counted
@@ -39,6 +41,8 @@ class Side:
     path: Path
     rows: list[Measurement]
     price: float | None = None
+    older_runs: int = 0
+    """How many were left out."""
 
     @cached_property
     def pooled(self) -> Pooled:
@@ -53,6 +57,10 @@ class Side:
     @property
     def first(self) -> Measurement:
         return next(iter(self.pooled.rows), self.rows[0])
+
+    @property
+    def engine(self) -> str | None:
+        return self.first.workload.engine if self.first.workload else None
 
     @property
     def fewest_gpus(self) -> int:
@@ -88,7 +96,7 @@ class Side:
             **dict.fromkeys(_SHOWN_OTHERWISE),
             "device": first.result.resources.device or None,
             "cpu_budget": first.result.resources.cpu_budget or None,
-            "engine": first.workload and first.workload.engine,
+            "engine": self.engine,
             "launcher": first.launcher,
             "processes": self.pooled.gpus // first.ranks,
             **first.software,
@@ -106,10 +114,22 @@ def sides_of(letter: str, path: Path, rows: Sequence[Measurement]) -> list[Side]
         groups = grouped(
             rows, lambda x: by_run[x.run, x.benchmark][0].workload or named.get(x.benchmark)
         )
-        sides = [Side(letter, path, own) for own in groups.values()]
+        sides = [_side(letter, path, own) for own in groups.values()]
         return sorted(sides, key=lambda side: side.first.name)  # This pools each.
     except Unlike as unlike:
         raise Refused(f"{path} is not one machine's runs: {unlike}. Give each by itself") from None
+
+
+def _side(letter: str, path: Path, rows: list[Measurement]) -> Side:
+    runs = grouped(rows, lambda row: row.run)
+    recent = {row.run for row in of_the_last_day(rows)}
+    # Machines can share a name. One-GPU jobs on one machine have no GPU in common either.
+    gpus = {run: {x for row in runs[run] for x in (row.uuid or "").split()} for run in recent}
+    for one, other in itertools.combinations(sorted(x for x in gpus if len(gpus[x]) > 1), 2):
+        if not gpus[one] & gpus[other]:
+            raise Unlike(f"{one} and {other} have no GPU in common")
+    own = [row for row in rows if row.run in recent]
+    return Side(letter, path, own, older_runs=len(runs) - len(recent))
 
 
 def workload_differences(a: Side, b: Side) -> Differences:
@@ -181,9 +201,10 @@ class Comparison:
             a, b = (min(len(row.rates) for row in x.pooled.rows) for x in (self.a, self.b))
             return "too few rates", f"A has {a}, B {b}, and {uncertainty.FEWEST_RATES} are needed"
         for side in (self.a, self.b):
-            for one in side.findings:
-                if POLICY[one.kind] == Verdict.INCONCLUSIVE:
-                    return "can't tell", f"run {side.letter} is inconclusive: {one.message}"
+            verdict, message = worst(side.findings)
+            if verdict != Verdict.PASS:
+                outcome = "fails" if verdict == Verdict.FAIL else "is inconclusive"
+                return "can't tell", f"run {side.letter} {outcome}: {message}"
         each, node = (_in_words(ratio, self.margin) for ratio in (self.ratio, self.node_ratio))
         if each != node:
             return "mixed", f"for each GPU: {each}; for the node: {node}"

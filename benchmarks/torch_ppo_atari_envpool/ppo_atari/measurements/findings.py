@@ -232,6 +232,8 @@ def findings_of_run(rows: Sequence[Measurement]) -> list[Finding]:
         if row.is_last or POLICY[kind] == Verdict.FAIL
     ]
     first = current[0]
+    if text := _unequal_repeats(current):
+        found.append(Finding(Kind.MISSING_DEVICE, first.process, text))
     try:
         pool(current, IDENTITIES - {"workload", "engine"})
     except Unlike as unlike:
@@ -241,6 +243,13 @@ def findings_of_run(rows: Sequence[Measurement]) -> list[Finding]:
         text = f"the workload {first.benchmark} was changed: {', '.join(each)}"
         found.append(Finding(Kind.WORKLOAD_CHANGED, first.process, text))
     return found
+
+
+def _unequal_repeats(rows: Sequence[Measurement]) -> str | None:
+    repeats = grouped(rows, lambda row: (row.run, row.repeat)).values()
+    whole = (own for own in repeats if not any(row.failure for row in own))
+    fewest, most = min(counts := [*map(len, whole)] or [0]), max(counts)
+    return f"one of its runs had {fewest} of the {most} devices" if fewest < most else None
 
 
 def _about_siblings(row: Measurement, others: Sequence[Measurement]) -> dict[Kind, str]:

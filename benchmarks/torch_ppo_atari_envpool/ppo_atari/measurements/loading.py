@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -66,7 +67,19 @@ def load(paths: Sequence[Path], select: str | None = None) -> list[Measurement]:
     for run in outputs:
         rows += (own := _rows_of(run, claimed))
         claimed |= {os.path.realpath(row.folder) for row in own if row.folder}
-    return rows
+    return _without_copies(rows)
+
+
+def _without_copies(rows: list[Measurement]) -> list[Measurement]:
+    """A copy of a run's folder is no repeat. The fullest copy counts."""
+
+    def fingerprint(row: Measurement) -> object:
+        process = row.host, row.uuid, row.name, row.process, row.started or row.run
+        return *process, row.workload, row.flags and row.flags.seed, row.failure, *row.rates
+
+    sizes = Counter(row.run for row in rows)
+    kept = {max(own, key=lambda row: sizes[row.run]) for own in grouped(rows, fingerprint).values()}
+    return [row for row in rows if row in kept]
 
 
 def _with_progress(runs: list[_Run]) -> Iterator[_Run]:
@@ -201,6 +214,7 @@ def _outputs_inside(folder: Path) -> list[Path]:
 
 def _rows_of(run: _Run, claimed: Container[str] = ()) -> list[Measurement]:
     rows = [row for path, entry in run.logs.items() for row in _from_log(path, entry)]
+    rows += _without_a_log(run, rows)
     for folder in () if run.logs else _output_folders(run.folder) or [run.folder]:
         if os.path.realpath(folder) not in claimed:
             process = "0" if folder == run.folder else folder.name
@@ -215,6 +229,21 @@ def _rows_of(run: _Run, claimed: Container[str] = ()) -> list[Measurement]:
         replace(row, **{name: known[name] for name in known if getattr(row, name) is None})
         for row in rows
     ]
+
+
+def _without_a_log(run: _Run, logged: list[Measurement]) -> list[Measurement]:
+    """Processes of which only the output folder is left. They must not drop out unseen."""
+    found, claimed = [], {row.folder for row in logged}
+    for parent in sorted(run.folder.iterdir()) if logged else ():
+        if named := re.fullmatch(rf"{re.escape(_name_of(run))}(?:\.R([0-9]+))?", parent.name):
+            for folder in (x for x in _output_folders(parent) if x not in claimed):
+                process = ".".join(folder.relative_to(run.folder).parts)
+                device = folder.name[1:] if folder != parent else None
+                entry = Entry(logged[0].name, process.split("."), device, logged[0].launcher)
+                row = _from_output(_blank(run.folder, entry), folder)[-1]
+                ending: Any = {"failure": "its .data file is missing", "ending": "incomplete"}
+                found.append(replace(row, repeat=int(named[1] or 0), **ending))
+    return found
 
 
 def _blank(folder: Path, entry: Entry) -> Measurement:
@@ -266,6 +295,9 @@ def _identified(row: Measurement, flags: TrainingFlags) -> Measurement:
 
 def _with_its_ending(row: Measurement) -> Measurement:
     status, cause = row.result.status, row.result.error or "no cause given"
+    if status == "ok" and len(row.iterations) < row.result.rates:
+        cause = f"its {ITERATIONS_FILE} has {len(row.iterations)} of {row.result.rates} rates"
+        return replace(row, failure=cause, ending="incomplete")
     if status == "ok":
         return row if row.iterations else replace(row, failure="it gave no rate", ending="failed")
     if status == "running":

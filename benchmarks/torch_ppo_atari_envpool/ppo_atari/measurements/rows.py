@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -27,6 +27,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 LAST_GAMES = 100
+REPEATS_WITHIN = timedelta(days=1)
 _GPU_FACTS = ("power_limit_watts", "max_clock_mhz", "memory_clock_mhz", "ecc_enabled", "pcie_width")
 _HOST_FACTS = ("cpu", "architecture", "logical_cpus", "physical_cores", "memory_bytes")
 HARDWARE_FACTS = (*_HOST_FACTS, *_GPU_FACTS)
@@ -130,9 +131,9 @@ class Measurement:
         if not (flags := self.flags):
             return {}
         result, found = self.result, {name: getattr(flags, name) for name in _LEARNING}
-        # Seeds reach a target at different steps, and that is the result and no setting.
+        # Where a run for a target ends, by reaching it or by running out of time, is its result.
         is_whole = result.steps == flags.total_timesteps or (
-            result.target and result.target.reached
+            result.target and (result.target.reached or result.status == "ok")
         )
         # A lengthened run had another schedule of learning rates.
         lengths = result.earlier_lengths if flags.anneal_lr else []
@@ -314,6 +315,20 @@ class Pooled:
 
 def _rate(rows: Sequence[Measurement]) -> float:
     return sum(row.steps for row in rows) / math.fsum(row.seconds for row in rows)
+
+
+def of_the_last_day(rows: Sequence[Measurement]) -> list[Measurement]:
+    """Older runs are no repeats of the latest: the machine may have been changed since."""
+    latest = latest_start(rows)
+    return [row for row in rows if not is_older(row.started, latest, REPEATS_WITHIN)]
+
+
+def latest_start(rows: Iterable[Measurement]) -> datetime | None:
+    return max((row.started for row in rows if row.started), default=None)
+
+
+def is_older(time: datetime | None, than: datetime | None, by: timedelta) -> bool:
+    return bool(time and than and than - time > by)
 
 
 def grouped(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

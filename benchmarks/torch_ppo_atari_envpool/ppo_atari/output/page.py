@@ -46,7 +46,7 @@ p.answer { font-size: 1.2rem; font-weight: 600; }
 p.inconclusive { border-color: #b58900; background: #fdf8e3; }
 p.fail { border-color: #b3261e; background: #fcebea; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .7rem 0; }
-th, td { padding: .2rem .6rem .2rem 0; text-align: right; vertical-align: top;
+th, td { padding: .2rem .6rem; text-align: right; vertical-align: top;
          border-bottom: 1px solid #d8dde5; overflow-wrap: normal; }
 .words { text-align: left; }
 .long { overflow-wrap: anywhere; min-width: 8rem; }
@@ -71,13 +71,14 @@ img { width: 100%; max-width: 34rem; }
 _LONG_TEXT = 30
 
 
-def as_page(document: Document) -> str:
+def as_page(document: Document, command: str) -> str:
     return "\n".join(
         [
             '<!doctype html><html lang="en"><head>',
             '<meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f'<meta http-equiv="Content-Security-Policy" content="{PAGE_POLICY}">',
+            f'<meta name="generator" content="ppo-atari {command}">',
             _element("title", document.title),
             f"<style>{_STYLE}</style></head><body>",
             _element("h1", document.title),

@@ -34,10 +34,13 @@ from ppo_atari.util.records import Range, to_json
 from ppo_atari.util.text import ProgressBar, counted
 
 STATE_FILE = "accept.json"
-WITHDRAWN = "WITHDRAWN"  # In place of Slurm's state, for a job that we cancelled.
+WITHDRAWN = "WITHDRAWN"  # In place of Slurm's state: we cancelled the job, or it never started.
 TIME_LIMIT = "2:00:00"
 _LAST_WORDS = "The job's status is"
-_NOT_FOR_SBATCH = ("--array", "-a", "--clusters", "-M", "--wait", "-W", "--wrap", "--test-only")
+_NOT_FOR_SBATCH = (
+    *("--array", "-a", "--clusters", "-M", "--wait", "-W", "--wrap", "--test-only"),
+    *("--help", "-h", "--usage", "--version", "-V"),
+)
 _LOG_LINES = 3
 _LONGEST_POLL, _MOST_MISSED_POLLS = 15.0, 20
 
@@ -76,6 +79,8 @@ def run(words: Sequence[str]) -> None:
         raise Refused("--hosts is missing: give the hosts to accept, such as 'node[01-64]'")
     commands = [_bench_words(workload, options.repeat, typed) for workload in options.workloads]
     base = (options.base or default_parent("acceptance")).absolute()
+    if "\\" in str(base):
+        raise Refused(f"--base {base}: Slurm drops a backslash from a log's path; choose another")
     page, sheet = options.html or base / "fleet.html", options.csv or base / "fleet.csv"
     judging, sbatch = (
         Judging(replace(options, html=page, csv=sheet)),
@@ -106,7 +111,9 @@ def _sbatch_options(text: str | None) -> list[str]:
     except ValueError as error:
         raise Refused(f"--sbatch {text!r} cannot be split into words: {error}") from None
     for word in own:
-        if word.partition("=")[0] in _NOT_FOR_SBATCH or word[:2] in _NOT_FOR_SBATCH:
+        # sbatch takes any start of a long option, and a short one's value may follow at once.
+        name = word.partition("=")[0] if word.startswith("--") else word[:2]
+        if name[1:] and any(refused.startswith(name) for refused in _NOT_FOR_SBATCH):
             raise Refused(
                 f"--sbatch {word}: accept submits and follows one job for each host; drop it"
             )
@@ -250,7 +257,8 @@ class _Acceptance:
         before = dict(endings)
         for name, job in jobs.items():
             if job.has_ended:
-                endings.setdefault(name, job.state)
+                never_ran = job.state == "CANCELLED" and not (self._logs / f"{name}.log").exists()
+                endings.setdefault(name, WITHDRAWN if never_ran else job.state)
         for name in {log.stem for log in self._logs.glob("*.log")} - {*jobs, *endings}:
             succeeded = self._end_of_log(name).endswith(f"{_LAST_WORDS} 0")
             endings[name] = "COMPLETED" if succeeded else "FAILED"
@@ -281,8 +289,9 @@ class _Acceptance:
         known: dict[str, list[Reason]] = {}
         for host in self._judging.hosts:
             if not (jobs := self._jobs_of(host)):
-                why = self._unavailable.get(host, "its job was cancelled, as Slurm had lost it")
-                known[host] = [Reason(Kind.MISSING_NODE, None, why)]
+                kind = Kind.MISSING_NODE if host in self._unavailable else Kind.INTERRUPTED
+                cancelled = "its job was cancelled: the same command submits another"
+                known[host] = [Reason(kind, None, self._unavailable.get(host, cancelled))]
             for name in (name for name in jobs if self._state.endings[name] != "COMPLETED"):
                 text = f"its job ended as {self._state.endings[name]}, and logs/{name}.log ends: "
                 known.setdefault(host, []).append(

@@ -12,7 +12,7 @@ from tyro.conf import Positional
 from ppo_atari.commands.fleet.hosts import read_hosts
 from ppo_atari.commands.fleet.judging import Reason, Terms, judge
 from ppo_atari.commands.fleet.nodes import nodes_of
-from ppo_atari.commands.fleet.presenting import CSV_HEAD, Fleet
+from ppo_atari.commands.fleet.presenting import CSV_COLUMNS, Fleet
 from ppo_atari.commands.fleet.yardstick import baseline_bytes, read_baseline, yardsticks_of
 from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
@@ -73,7 +73,9 @@ class Judging:
         others["--hosts"] = (
             Path(options.hosts or "") if os.path.lexists(options.hosts or "") else None
         )
-        self._outputs = Outputs(options.json, options.html, options.csv, CSV_HEAD, others)
+        self._outputs = Outputs(
+            "fleet", options.json, options.html, options.csv, CSV_COLUMNS, others
+        )
         if path := options.save_baseline:
             check_writable(path, "--save-baseline")
             if os.path.lexists(path):

@@ -54,6 +54,7 @@ def read_hosts(given: str) -> list[str]:
                 content = file.read()
             text = content.decode(json.detect_encoding(content), errors="replace")
             hosts = expand_hosts(",".join(_lists_in(text)))
+            _refuse_titles(hosts)
         else:
             hosts = expand_hosts(given)
     except (ValueError, csv.Error) as error:
@@ -72,6 +73,9 @@ def _lists_in(text: str) -> Iterator[str]:
             for row in (_cells(line, separator) for line in lines[at + 1 :]):
                 if separator and len(row) > len(heads):
                     raise ValueError(f"the row {row} has more columns than its head")
+                # Spaces in a head or in a cell shift the columns, except the first and the last.
+                if not separator and 0 < column[0] < len(heads) - 1 and len(row) != len(heads):
+                    raise ValueError(f"the row {row} does not have the columns of its head")
                 if len(row) > column[0]:
                     yield row[column[0] if separator or column[0] < len(heads) - 1 else -1]
             return
@@ -82,10 +86,22 @@ def _lists_in(text: str) -> Iterator[str]:
     is_one_list = len(rows) == 1 and "," in lines[0]
     if rows and all(len(own) > 1 for own in shapes) and not is_one_list:
         raise ValueError(f"{lines[0]!r} seems to have other columns beside its host")
-    has_digit = [any(map(str.isdigit, row[0])) for row in rows]
-    if rows[1:] and not has_digit[0] and all(has_digit[1:]) and not rows[0][0].islower():
-        raise ValueError(f"{lines[0]!r} could be a host or a title")
+    for first, *rest in () if is_one_list else rows:
+        if _is_numbered(first) and (remark := next((x for x in rest if not _is_numbered(x)), "")):
+            raise ValueError(f"{remark!r} could be a host or a remark: start a remark with #")
     yield from itertools.chain.from_iterable(rows)
+
+
+def _refuse_titles(hosts: list[str]) -> None:
+    """Among numbered hosts, a word such as Rack or Total would fail as a missing node."""
+    words = [host for host in hosts if not _is_numbered(host)]
+    for word in words if len(words) < len(hosts) else ():
+        if word == "total" or not word.islower():
+            raise ValueError(f"{word!r} could be a host or a title")
+
+
+def _is_numbered(name: str) -> bool:
+    return any(map(str.isdigit, name))
 
 
 def _cells(line: str, separator: str | None) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
-from ppo_atari.commands.fleet.nodes import Gpu, NodeRuns, cpu_quota, of_the_last_day
+from ppo_atari.commands.fleet.nodes import Gpu, NodeRuns, cpu_quota
 from ppo_atari.commands.fleet.yardstick import Yardstick
 from ppo_atari.measurements.findings import Kind, Verdict, twins, unstable_repeats, verdict_of
 from ppo_atari.measurements.rows import (
@@ -16,6 +16,7 @@ from ppo_atari.measurements.rows import (
     describe_differences,
     differences,
     grouped,
+    of_the_last_day,
     pool,
 )
 from ppo_atari.measurements.uncertainty import LEVEL
@@ -105,6 +106,9 @@ def judge(
 
 
 def _node(runs: NodeRuns, judges: Sequence["_WorkloadJudge"], reasons: list[Reason]) -> Node:
+    if runs.only_joined:
+        text = "it only joined a run whose rate stands under another node: run it by itself"
+        reasons.append(Reason(Kind.NO_YARDSTICK, None, text))
     if not (runs.gpus or reasons):
         reasons.append(Reason(Kind.MISSING_NODE, None, "it has no run"))
     if runs.is_stale:
@@ -155,11 +159,13 @@ def _faults(gpu: Gpu) -> Iterator[Reason]:
 
 
 def _shared_gpus(fleet: Sequence[NodeRuns]) -> dict[str, list[Reason]]:
-    rows = [row for node in fleet if not node.is_stale for row in node.rows if row.uuid]
+    rows = [row for node in fleet if not node.is_stale for row in node.rows]
     found = list(twins(rows))
-    for same in grouped(rows, lambda row: row.uuid).values():
-        if len(hosts := sorted({row.host or "" for row in same})) > 1:
-            found += ((row, f"GPU {row.uuid} is in runs of {' and '.join(hosts)}") for row in same)
+    # Of ranks' GPUs, only the first is sure to be this host's.
+    by_uuid = grouped(rows, lambda row: row.uuid or next((x.uuid for x in row.result.gpus), None))
+    for uuid, same in by_uuid.items():
+        if uuid and len(hosts := sorted({row.host or "" for row in same})) > 1:
+            found += ((row, f"GPU {uuid} is in runs of {' and '.join(hosts)}") for row in same)
     return {
         host or "": [Reason(Kind.SAME_GPU_TWICE, row.device, text) for row, text in own]
         for host, own in grouped(found, lambda pair: pair[0].host).items()
@@ -210,7 +216,7 @@ class _WorkloadJudge:
             # Of an inconclusive run that was replaced, the health is no longer in question.
             for row in dict.fromkeys([*gpu.pooled.rows, gpu.rows[-1]]):
                 yield from self._inventory(row, gpu.label)
-            yield from (Reason(kind, gpu.label, text) for kind, text in self._speed(gpu))
+            yield from (Reason(kind, gpu.label, text) for kind, text in self._speed_of_jobs(gpu))
         for gpu in strays:
             if gpu.workload:
                 yield self._other_workload(gpu, gpu.label if own else None)
@@ -251,6 +257,16 @@ class _WorkloadJudge:
         is_unread = not readings or not all(one.was_read or one.unread for one in readings)
         if self._health_was_read and is_unread and row.folder and not row.failure:
             yield Reason(Kind.HEALTH_UNREAD, device, "its health was not read, as the others' was")
+
+    def _speed_of_jobs(self, gpu: Gpu) -> list[tuple[Kind, str]]:
+        """A job that is slow by itself stays so, however many faster ones follow it."""
+        found, jobs = list(self._speed(gpu)), grouped(gpu.pooled.rows, lambda row: row.run)
+        if len(jobs) < 2 or Kind.SLOW in dict(found) or unstable_repeats(gpu.pooled.rows):
+            return found
+        for folder, rows in jobs.items():
+            if text := dict(self._speed(replace(gpu, rows=rows))).get(Kind.SLOW):
+                return [(Kind.SLOW, f"in {folder}, {text}")]
+        return found
 
     def _speed(self, gpu: Gpu) -> _Found:
         pooled, yardstick, terms = gpu.pooled, self.yardstick, self._terms

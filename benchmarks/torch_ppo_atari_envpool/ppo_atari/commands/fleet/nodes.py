@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -10,11 +10,21 @@ from functools import cached_property
 from ppo_atari.commands.fleet.hosts import HostNames
 from ppo_atari.measurements import uncertainty
 from ppo_atari.measurements.findings import POLICY, Kind, Verdict, findings_of, is_clean
-from ppo_atari.measurements.rows import Measurement, Pooled, Workload, grouped, pool, usual
+from ppo_atari.measurements.rows import (
+    REPEATS_WITHIN,
+    Measurement,
+    Pooled,
+    Workload,
+    grouped,
+    is_older,
+    latest_start,
+    pool,
+    usual,
+)
 from ppo_atari.util.text import natural_order
 
 ALL_RANKS = "all"  # In place of a device.
-REPEATS_WITHIN, STALE_AFTER = timedelta(days=1), timedelta(weeks=1)
+STALE_AFTER = timedelta(weeks=1)
 _UNDATED = datetime.min.replace(tzinfo=UTC)
 
 
@@ -85,6 +95,8 @@ class NodeRuns:
     history: list[Measurement] = field(default_factory=list)
     """Rows that later ones have outdated."""
     is_stale: bool = False
+    only_joined: bool = False
+    """It ran only as a further node of a multi-node run."""
 
     @cached_property
     def rows(self) -> list[Measurement]:
@@ -92,20 +104,21 @@ class NodeRuns:
 
     @cached_property
     def latest(self) -> datetime | None:
-        return _latest(self.rows)
+        return latest_start(self.rows)
 
     def under(self, workload: Workload | None) -> list[Gpu]:
         return [gpu for gpu in self.gpus if gpu.workload == workload]
 
 
-def nodes_of(rows: Iterable[Measurement], listed: Sequence[str] = ()) -> list[NodeRuns]:
+def nodes_of(rows: Sequence[Measurement], listed: Sequence[str] = ()) -> list[NodeRuns]:
     """A listed host keeps its listed name. A run that names no host stands under its folder."""
-    unique = {_fingerprint(row): row for row in rows if row.gives_rates or row.failure}.values()
     names = HostNames(listed)
-    spelt = sorted({row.host for row in unique if row.host}, key=lambda host: ("." in host, host))
+    spelt = sorted({row.host for row in rows if row.host}, key=lambda host: ("." in host, host))
     known_as = {host: names.known_as(host) for host in spelt}
-    by_host = grouped(unique, lambda row: known_as.get(row.host or "", row.run))
-    nodes = [NodeRuns(host, host) for host in names.listed if host not in by_host]
+    telling = (row for row in rows if row.gives_rates or row.failure)
+    by_host = grouped(telling, lambda row: known_as.get(row.host or "", row.run))
+    seen = set(known_as.values())
+    nodes = [NodeRuns(x, x, only_joined=x in seen) for x in names.listed if x not in by_host]
     for place, own in by_host.items():
         if isinstance(place, str):
             nodes += (_node(label, place, its_rows) for label, its_rows in _machines(place, own))
@@ -113,22 +126,9 @@ def nodes_of(rows: Iterable[Measurement], listed: Sequence[str] = ()) -> list[No
             nodes.append(_node(f"{place}/", None, own))
     fleets_latest = usual(node.latest for node in nodes)
     return [
-        replace(node, is_stale=_is_older(node.latest, fleets_latest, STALE_AFTER))
+        replace(node, is_stale=is_older(node.latest, fleets_latest, STALE_AFTER))
         for node in sorted(nodes, key=lambda node: natural_order(node.label))
     ]
-
-
-def _fingerprint(row: Measurement) -> object:
-    """A copy of a run's folder is no repeat."""
-    return (
-        row.host,
-        row.uuid,
-        row.name,
-        row.process,
-        row.started or row.run,
-        row.failure,
-        *row.rates,
-    )
 
 
 def _machines(host: str, rows: list[Measurement]) -> Iterator[tuple[str, list[Measurement]]]:
@@ -140,8 +140,8 @@ def _machines(host: str, rows: list[Measurement]) -> Iterator[tuple[str, list[Me
         sets = [x for x in sets if not x & own] + [own.union(*(x for x in sets if x & own))]
     # Slurm's names are unique, and a node whose GPUs were all changed is still one node.
     by_set = [[row for run in runs if uuids[run] & own for row in runs[run]] for own in sets]
-    latest = _latest(rows)
-    recent = [own for own in by_set if not _is_older(_latest(own), latest, STALE_AFTER)]
+    latest = latest_start(rows)
+    recent = [own for own in by_set if not is_older(latest_start(own), latest, STALE_AFTER)]
     if len(recent) < 2 or any(row.result.slurm_job for row in rows):
         yield host, rows
         return
@@ -153,22 +153,22 @@ def _machines(host: str, rows: list[Measurement]) -> Iterator[tuple[str, list[Me
 
 def _node(label: str, host: str | None, rows: list[Measurement]) -> NodeRuns:
     rows = sorted(rows, key=lambda row: (row.started or _UNDATED, row.repeat, row.process, row.run))
-    latest = _latest(rows)
-    recent = [row for row in rows if not _is_older(row.started, latest, STALE_AFTER)]
-    gpus = []
+    latest = latest_start(rows)
+    recent = [row for row in rows if not is_older(row.started, latest, STALE_AFTER)]
+    gpus, history = [], [row for row in rows if is_older(row.started, latest, STALE_AFTER)]
     for (device, workload), own in grouped(_relabelled(label, recent), _place).items():
         # A run that failed before it said what it computes ages with others of its name.
         peers = own if workload else [row for row in recent if row.benchmark == own[-1].benchmark]
-        last = _latest(peers)
-        repeats = [row for row in own if not _is_older(row.started, last, REPEATS_WITHIN)]
+        last = latest_start(peers)
+        repeats = [row for row in own if not is_older(row.started, last, REPEATS_WITHIN)]
         if not workload:  # The next run replaces one that was stopped before it began.
             repeats = [
                 x
                 for x in repeats
-                if x.ending != "interrupted" or not _is_older(x.started, last, timedelta())
+                if x.ending != "interrupted" or not is_older(x.started, last, timedelta())
             ]
         gpus += [Gpu(device, workload, repeats)] if repeats else []
-    history = [row for row in rows if _is_older(row.started, latest, STALE_AFTER)]
+        history += (row for row in own if row not in repeats)
     return NodeRuns(label, host, sorted(gpus, key=lambda gpu: natural_order(gpu.label)), history)
 
 
@@ -188,16 +188,3 @@ def _relabelled(host: str, rows: list[Measurement]) -> Iterator[Measurement]:
         else:
             label = labels.get(row.uuid or "", row.device or "0")
             yield replace(row, host=host, device=label, uuid=uuids.get(label))
-
-
-def of_the_last_day(rows: Sequence[Measurement]) -> list[Measurement]:
-    latest = _latest(rows)
-    return [row for row in rows if not _is_older(row.started, latest, REPEATS_WITHIN)]
-
-
-def _latest(rows: Iterable[Measurement]) -> datetime | None:
-    return max((row.started for row in rows if row.started), default=None)
-
-
-def _is_older(time: datetime | None, than: datetime | None, by: timedelta) -> bool:
-    return bool(time and than and than - time > by)

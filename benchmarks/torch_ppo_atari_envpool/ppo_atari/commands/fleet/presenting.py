@@ -11,7 +11,7 @@ from ppo_atari.commands.fleet.judging import Device, Node, Reason, Terms
 from ppo_atari.commands.fleet.nodes import NodeRuns
 from ppo_atari.commands.fleet.yardstick import Yardstick
 from ppo_atari.measurements.explanation import describe_dates
-from ppo_atari.measurements.findings import POLICY, Kind, Verdict, verdict_of
+from ppo_atari.measurements.findings import POLICY, Kind, Verdict, findings_of, verdict_of
 from ppo_atari.measurements.loading import OUR_NAME
 from ppo_atari.measurements.rows import grouped
 from ppo_atari.output.document import (
@@ -29,10 +29,13 @@ from ppo_atari.output.document import (
 )
 from ppo_atari.util.text import counted, figure, natural_order
 
-CSV_HEAD = "host,device,workload"
 _DEVICE_COLUMNS = (
     *("device", "workload", "name", "uuid", "rate", "of_yardstick", "joules_per_step"),
     *("mean_watts", "runs"),
+)
+CSV_COLUMNS = (
+    *("host", *_DEVICE_COLUMNS),
+    *("passed", "node_passed", "kinds", "reasons", "verdict", "node_verdict"),
 )
 _WITHOUT_A_RATE = (Kind.FAILED, Kind.MISSING_DEVICE, Kind.MISSING_NODE)
 _LEGEND = (
@@ -126,6 +129,9 @@ class Fleet:
             if name not in judged:
                 hosts = for_slurm(host for _, host in own)
                 yield f"{name} ran only on {hosts}. To judge it, give those runs alone."
+        earlier = ((runs.label, findings_of(row)) for runs in self.runs for row in runs.history)
+        if faulty := {host for host, found in earlier if verdict_of(found) == Verdict.FAIL}:
+            yield f"Older runs of {for_slurm(faulty)} had faults. Later runs are judged instead."
         if unnamed := [runs.label for runs in self.runs if not runs.host]:
             yield f"These runs do not say which host they are from: {', '.join(unnamed)}"
 
@@ -191,8 +197,7 @@ class Fleet:
 
     def _sheet(self) -> Iterator[list[object]]:
         """A row for each GPU and workload, and for each reason that has no GPU to stand under."""
-        ends = ("passed", "node_passed", "kinds", "reasons", "verdict", "node_verdict")
-        yield ["host", *_DEVICE_COLUMNS, *ends]
+        yield [*CSV_COLUMNS]
         for node in self.nodes:
             shown: set[Reason] = set()
             for device in node.devices:

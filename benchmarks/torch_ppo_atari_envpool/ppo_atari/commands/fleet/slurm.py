@@ -63,8 +63,8 @@ def cancel(ids: Sequence[str]) -> None:
 
 
 def _call(*words: str, script: str = "") -> list[str]:
-    # A user's own variables could hide some of the jobs or nodes.
-    filters = ("SQUEUE_", "SINFO_", "SCANCEL_")
+    # A user's own variables could hide some of the jobs or nodes, or make a job an array.
+    filters = ("SQUEUE_", "SINFO_", "SCANCEL_", "SBATCH_ARRAY_INX", "SBATCH_WAIT")
     done = subprocess.run(
         words,
         input=script,

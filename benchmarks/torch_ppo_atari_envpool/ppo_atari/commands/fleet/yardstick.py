@@ -130,6 +130,7 @@ def _named_apart(yardsticks: list[Yardstick]) -> list[Yardstick]:
 
 
 SCHEMA = 1
+_NOT_NUMBERS = {"cpu": str, "architecture": str, "ecc_enabled": bool}
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,9 @@ def read_baseline(path: Path) -> list[Yardstick]:
 def _completed(stored: Yardstick, path: Path) -> Yardstick:
     """A flag that is left out, such as one that is newer than the file, has its default."""
     refuse_other_keys(stored.hardware, HARDWARE_FACTS, path)
+    stored = replace(stored, hardware=_stated(stored.hardware), software=_stated(stored.software))
+    for name, value in stored.hardware.items():  # "700" would differ from every GPU's 700.
+        parsed(value, _NOT_NUMBERS.get(name, float), path, repr(name))
     flags, names = stored.flags, flags_marked(Role.WORKLOAD)
     if list(flags) == ["benchmark"]:
         return replace(stored, flags=parsed(flags, dict[str, str], path))
@@ -168,3 +172,8 @@ def _completed(stored: Yardstick, path: Path) -> Yardstick:
     ranks: Any = parsed(flags.get("world_size", 1), Count, path, "'world_size'")
     whole = {name: getattr(checked, name) for name in names}
     return replace(stored, flags=whole | {"network": network, "world_size": ranks})
+
+
+def _stated(facts: dict[str, Any]) -> dict[str, Any]:
+    """Without nulls, and without the editor's notes."""
+    return {name: x for name, x in facts.items() if x is not None and not name.startswith("_")}

@@ -98,6 +98,9 @@ class Reading:
             return "some points are not sound"
         if self.sweep.is_unfinished:
             return "some points are still waiting"
+        tried = {x.cpus for x in self.sweep.points if x.network_width == rivals[0].network_width}
+        if lost := tried - {point.cpus for point in budgets}:
+            return f"every point with {counted(min(lost), 'CPU')} failed"
         return None if budgets[1:] else "only one budget was measured"
 
     def _is_surely_short(self, point: Point, best: Point) -> bool:

@@ -82,7 +82,7 @@ def run(words: Sequence[str]) -> None:
     command_line.show_help_if_asked(SweepOptions, words, "ppo-atari sweep")
     typed: list[str] = []
     options = SweepOptions(**command_line.read(SweepOptions, words, others=typed))
-    outputs = Outputs(options.json, options.html)
+    outputs = Outputs("sweep", options.json, options.html)
     workload = find_workload(options.config, None) if options.config else None
     own = {
         x: value

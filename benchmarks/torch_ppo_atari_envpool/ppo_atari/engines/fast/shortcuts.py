@@ -162,16 +162,17 @@ _FLAT_STEPS: dict[type[Optimiser], Callable[..., None]] = {
 
 
 def _both_optimisers(rule: Optimiser) -> list[tuple[Tensor, Tensor]]:
-    """A matrix and a vector, since an optimiser may treat biases apart. The first step clips."""
+    """An optimiser may treat filters, matrices and biases apart. Every third step clips."""
     generator, rate, max_norm = torch.Generator().manual_seed(0), 0.125, 0.5
-    first = _spread(generator, 72, decades=(0, 1))
+    shapes = {"filters": (2, 2, 3, 3), "matrix": (6, 6), "bias": (36,)}
+    first = _spread(generator, 36 * len(shapes), decades=(0, 1))
     defined, flat = first.clone(), first.clone()
-    parameters = {"layer.weight": defined[:64].view(8, 8), "layer.bias": defined[64:]}
+    parameters = {x: own.view(shapes[x]) for x, own in zip(shapes, defined.split(36), strict=True)}
     plain = PlainOptimiser(rule, parameters, max_norm)
     state = [torch.zeros_like(flat) for _ in rule.state_names]
-    for step, largest in enumerate((1, -2, -1), start=1):
+    for step, largest in enumerate((1, -2, -1) * 4, start=1):
         gradient = _spread(generator, len(flat), decades=(-8, largest))
-        for parameter, own in zip(parameters.values(), gradient.split(64), strict=True):
+        for parameter, own in zip(parameters.values(), gradient.split(36), strict=True):
             parameter.grad = own.view_as(parameter).clone()
         plain.step(rate)
         divisor = clip_divisor(gradient.norm(), max_norm).float()
