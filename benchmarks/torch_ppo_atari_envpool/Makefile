@@ -18,6 +18,7 @@ Benchmarks. Each installs and prepares first, if that is needed.
   make nodes      one policy on several nodes, through milabench
   make score      the time to a Breakout score of 6
   make pong       the time to a Pong score of 18
+  make breakout   the time to a Breakout score of 94.683, as in Mila's contest
   make install    only install
   make prepare    only check that a run can work here
 
@@ -29,10 +30,10 @@ Settings
 endef
 
 .NOTPARALLEL:
-.PHONY: help single install prepare fixed resnet impala compiled gpus nodes score pong
+.PHONY: help single install prepare fixed resnet impala compiled gpus nodes score pong breakout
 
 help::
 	@:$(info $(BENCHMARK_HELP))
 
-single install prepare fixed resnet impala compiled gpus nodes score pong:
+single install prepare fixed resnet impala compiled gpus nodes score pong breakout:
 	@exec $(TARGETS) $@

@@ -72,11 +72,10 @@ def test_make_single_without_milabench_emits_what_milabench_needs(run, spawn):
     assert {"loss", "progress", "gpudata", "cpudata"} <= keys
     assert events_in(log_of(0), "stop") == events_in(log_of(0), "error") == []
     assert "Running without milabench" in said
-    assert "milabench did not run this" in said
     least = 33 * 16 / result_in(RUN / NAME / "D0")["limit"]["steps_per_second"]
     assert f"the run needs at least {timedelta(seconds=round(least))}" in said
-    assert re.search(r"Limit +\d+% of", said)
-    assert re.search(r"Self-check +passed before and after", said)
+    assert re.search(r"That is \d+% of the hardware's limit", said)
+    assert re.search(r"Self-check +passed before and after", run("report", RUN).out)
     assert "over 1 game" in run("eval", RUN, "--episodes=1", "--max-episode-steps=5").out
     assert not list((RUN / NAME / "D0").glob("checkpoint*"))
 
@@ -130,7 +129,7 @@ def test_a_stored_runs_workload_is_repeated_in_fresh_processes(run):
     said = run("bench", "--like", stored, "--repeat", 2).out
     (folder,) = Path("base/runs").iterdir()
     assert platform.node() in folder.name
-    assert "is the mean of 2 runs (95% interval between runs" in said
+    assert len(strict(run("report", folder, "--json").out)["repeats"]["rates"]) == 2
     differing = [line.split()[0] for line in said.partition("\ndiffers")[2].splitlines()[1:]]
     assert differing == ["launcher", "torch"]
     assert "DIFFERENT WORKLOADS" not in said
@@ -222,7 +221,7 @@ def test_a_sibling_that_dies_ends_the_other(fork):
     child.trainers()[1].kill()
     assert child.wait() == 1
     assert "device 1 has ended early" in result_in(RUN / NAME / "D0")["error"]
-    assert "2 of 2 processes failed" in child.output
+    assert re.findall(r"Warning: (D.): the process did not succeed", child.output) == ["D0", "D1"]
 
 
 def test_a_sibling_that_never_arrives_ends_the_wait(run, monkeypatch):

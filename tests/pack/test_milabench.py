@@ -91,7 +91,7 @@ def test_make_single(spawn, base, where, tmp_path):
     place = {"root": ROOT, "pack": PACK, "copy": base / "benchmarks" / NAME}[where]
     flags = shlex.join([*QUICK, "--output-dir", str(tmp_path / "my out"), "--run-name", where])
     said = spawn("make", "single", f"ARGS={flags}", cwd=place).succeeds()
-    assert "Run by milabench." in said
+    assert f"Running through {MILABENCH}" in said
     assert "--no-probe" in (
         command := events_in(base / f"runs/{where}/{NAME}.D0.data", "start")[0]["command"]
     )
@@ -188,7 +188,7 @@ def test_two_gpus_get_a_slice_each(milabench_run, row, folder, monkeypatch):
     assert (found["fail"], found["n"], len(first), first & second) == (0, 2, len(second), set())
 
 
-@pytest.mark.parametrize("name", ["fixed", "resnet", "impala", "compiled", "gpus", "score", "pong"])
+@pytest.mark.parametrize("name", ["fixed", "resnet", "impala", "compiled", "gpus", "score", "pong", "breakout"])
 def test_each_workload_runs(milabench_run, row, folder, name):
     config = PACK / "configs" / f"{name}.yaml"
     milabench_run(config, QUICK).succeeds(600)
