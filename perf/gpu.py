@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -20,16 +20,19 @@ from ppo_atari.util.text import figure, table
 from .command import run_command
 from .engines import limit_for
 from .timing import ROOT, Work, environment, time_trainer
+from .trainers import NCHW
 
 Rates = dict[str, list[float]]
 
 _PICKED = {"torch_deterministic": False}
 _GRAPHS = _PICKED | {"cudagraphs": True}
 _BOTH = _GRAPHS | {"compile": True}
+_RESNET = _PICKED | {"network": "resnet", "network_width": 4, "precision": "bf16"}
 VARIANTS: dict[str, dict[str, Any]] = {
     "reference": {"engine": "reference"},
     "fast": {},
     "picked": _PICKED,
+    "NCHW": _PICKED,
     **{f"{count} pools": _PICKED | {"env_pools": count} for count in (2, 4, 8)},
     "compile": _PICKED | {"compile": True},
     "graphs": _GRAPHS,
@@ -37,10 +40,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "both": _BOTH,
     "tf32": _BOTH | {"precision": "tf32"},
     "bf16": _BOTH | {"precision": "bf16"},
+    "resnet": _RESNET,
+    "resnet NCHW": _RESNET,
+    "resnet compile": _RESNET | {"compile": True},
 }
 LEGEND = (
     "From picked on, cuDNN or MIOpen picks its kernels. graphs is --cudagraphs, and graphs/N that "
-    "with N pools.\nboth is --compile --cudagraphs, which tf32 and bf16 have too."
+    "with N pools.\nboth is --compile --cudagraphs, which tf32 and bf16 have too.\n"
+    "NCHW has channels first. resnet is the network of `make resnet`, with a limit of its own."
 )
 
 
@@ -64,20 +71,21 @@ def variants(on: torch.device, envs: int) -> dict[str, dict[str, Any]]:
         name: given
         for name, given in VARIANTS.items()
         if (device.has_graphs(on) or "cudagraphs" not in given)
+        and (device.is_accelerator(on) or "network" not in given)  # It would take days.
         and given.get("env_pools", 1) <= envs
     }
 
 
 def measure(options: GpuOptions, on: torch.device) -> tuple[Rates, Rates, list[str]]:
-    """Rates by column, limits by precision, and failures. One that fails is not tried again."""
+    """Rates by column, limits by kind of work, and failures. One that fails is not tried again."""
     work = Work(options.num_envs, 16, options.iterations, warmup=2)
     columns = variants(on, options.num_envs)
     rates: Rates = {name: [] for name in columns}
     limits: Rates = defaultdict(list)
     failures: dict[str, str] = {}
     for _ in range(options.rounds):
-        for precision in sorted({_precision(name) for name in columns}):
-            limits[precision].append(_limit(options.num_envs, precision, on))
+        for kind, given in {_kind_of_work(name): columns[name] for name in columns}.items():
+            limits[kind].append(_limit(options.num_envs, given, on))
         for name, given in columns.items():
             if name in failures:
                 continue
@@ -89,6 +97,7 @@ def measure(options: GpuOptions, on: torch.device) -> tuple[Rates, Rates, list[s
                     "--device",
                     str(on),
                     *command_line.to_words(given),
+                    *[NCHW] * name.endswith("NCHW"),
                 ]
                 rates[name].append(time_trainer(command, work).steps_per_second)
             except RunFailed as error:
@@ -96,23 +105,28 @@ def measure(options: GpuOptions, on: torch.device) -> tuple[Rates, Rates, list[s
     return rates, limits, list(failures.values())
 
 
-def _precision(column: str) -> Any:
-    return VARIANTS[column].get("precision", Config.precision)
+def _kind_of_work(column: str) -> Any:
+    """Columns of one kind have one limit."""
+    given = VARIANTS[column]
+    return given.get("network", given.get("precision", Config.precision))
 
 
-def _limit(envs: int, precision: Any, on: torch.device) -> float:
+def _limit(envs: int, given: dict[str, Any], on: torch.device) -> float:
     cpus = find_budget().count
-    config = Config(num_envs=envs, precision=precision, torch_deterministic=False)
+    config = replace(Config(**given), num_envs=envs, torch_deterministic=False)
     config = config.resolved(cpus, device.is_accelerator(on), world_size=1)
     return limit_for(config, on, cpus).steps_per_second
 
 
 def render(rates: Rates, limits: Rates) -> str:
     def column(name: str, values: list[float]) -> list[str]:
-        most = median(limits[_precision(name)])
+        most = median(limits[_kind_of_work(name)])
         if not values:
             return [name, "-", "-", "-", f"{most:,.0f}", "-"]
-        rate, reference = median(values), rates["reference"]
+        rate, reference = (
+            median(values),
+            [] if _kind_of_work(name) == "resnet" else rates["reference"],
+        )
         spread = (max(values) - min(values)) / rate
         gain = figure(rate / median(reference) if reference else None, ".2f")
         return [name, f"{rate:,.0f}", f"{spread:.0%}", gain, f"{most:,.0f}", f"{rate / most:.0%}"]

@@ -1,5 +1,6 @@
-"""`make perf-model`: how busy the accelerator path keeps the emulators, if kernels cost nothing."""
+"""`make perf-model`: the host's work on an accelerator, and a forecast for a real node."""
 
+import itertools
 import json
 import sys
 from collections.abc import Callable
@@ -19,9 +20,10 @@ from ppo_atari.training.loop import Seeds
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import counted, table
 
-from . import free_device
+from . import forecast, free_device
 from .command import run_command
 from .engines import spec_for
+from .launches import NATURE, PLAIN, counted_launches
 from .modelled_games import ModelledGames, Workers
 from .modelled_overlap import OverlapModel
 from .timing import seconds_of
@@ -31,7 +33,7 @@ _MODELLED_ROLLOUTS = 5
 
 @dataclass(frozen=True)
 class ModelOptions(Options):
-    """Time the real rollout code on a device whose kernels cost nothing."""
+    """Forecast an L40S's rate, and time the rollout code on a device whose kernels are free."""
 
     num_envs: Count = 128
     num_steps: Count = 128
@@ -123,7 +125,26 @@ def _overlapped(options: ModelOptions, cudagraphs: bool) -> Config:
     return replace(config, num_minibatches=min(most, 16))
 
 
+def show_forecast() -> dict[str, float]:
+    launches = counted_launches()
+    head = ["Launches on the simulated device", "a pool's step", "an optimiser step"]
+    print(table([head, *([name, *map(str, own)] for name, own in launches.items())]), end="\n\n")
+    rates = forecast.forecasts(launches[PLAIN], launches[NATURE])
+    measured = [f"{rate:,}" for rate in forecast.MEASURED.values()]
+    pairs = itertools.zip_longest(rates, measured, fillvalue="-")
+    rows = [[name.replace("_", " "), f"{rates[name]:,.0f}", real] for name, real in pairs]
+    print(
+        table([[f"Steps/s on an L40S with {forecast.CORES} cores", "modelled", "measured"], *rows]),
+        end="\n\n",
+    )
+    return {
+        **{f"forecast_{name}": round(rate) for name, rate in rates.items()},
+        "optimiser_step_launches": launches[NATURE].optimiser_step,
+    }
+
+
 def main(options: ModelOptions) -> None:
+    forecasts = show_forecast()
     free_device.install()
     with ExitStack() as stack:
         contenders = [
@@ -163,7 +184,7 @@ def main(options: ModelOptions) -> None:
         "overlap_ratio": median(ratios["eager"]),
         "overlap_ratio_with_graphs": median(ratios["--cudagraphs"]),
     }
-    print(json.dumps({name: round(share, 4) for name, share in figures.items()}))
+    print(json.dumps({name: round(share, 4) for name, share in figures.items()} | forecasts))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """envpool as it would be on many CPUs: a pool sleeps until a queueing model has stepped its envs.
 
-The costs are Breakout's, early in training. An ordinary step's time follows from the 35,000 steps/s
-that envpool's authors publish for 16 workers in its asynchronous mode.
+The costs are Breakout's, early in training. An ordinary step takes what it does on a real cluster's
+cores, at best: with the resets, that is within the 1,100 to 1,460 steps/s that Mila measured.
 """
 
 import heapq
@@ -18,7 +18,7 @@ from ppo_atari.envs.atari import AtariFactory
 
 from .modelled_queue import sleep_until
 
-STEP_SECONDS = 410e-6
+STEP_SECONDS = 685e-6
 # An ordinary step, the reset after a lost life, and the reset after a game.
 COSTS = STEP_SECONDS * np.array([1, 3.3, 14.5])
 SHARES = np.array([1 - 0.023 - 0.0046, 0.023, 0.0046])

@@ -18,8 +18,9 @@ from ppo_atari.training.loop import Loop, Seeds
 
 from . import free_device
 from .engines import spec_for
+from .launches import count_launches
 from .modelled_games import ModelledGames, Workers
-from .modelled_queue import Queue, Span, count_launches
+from .modelled_queue import Queue, Span
 from .timing import seconds_of
 
 _PAIRS = 5

@@ -5,10 +5,6 @@ The actor's kernels stay free, and never wait for these.
 
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
-
-from torch.utils._python_dispatch import TorchDispatchMode
 
 MOST_LAUNCHES = 1024  # With more in the queue, CUDA blocks the host.
 
@@ -51,22 +47,3 @@ class Span:
 def sleep_until(moment: float) -> None:
     if (left := moment - time.perf_counter()) > 0:
         time.sleep(left)
-
-
-def count_launches(call: Callable[[], object]) -> int:
-    """One for each operation that is not a view."""
-    with _Counter() as counter:
-        call()
-    return max(1, counter.launches)
-
-
-class _Counter(TorchDispatchMode):
-    launches = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.launches += not op.is_view
-        return op(*args, **kwargs or {})

@@ -177,9 +177,9 @@ def rough_convolutions():
 # In torch
 
 
-@wrapping(torch.Tensor, "dot")
-def a_norm_that_the_host_reads(real, *vectors):
-    result = real(*vectors)
+@wrapping(torch.linalg, "vector_norm")
+def a_norm_that_the_host_reads(real, *given, **options):
+    result = real(*given, **options)
     result.item()
     return result
 

@@ -1,4 +1,5 @@
 import re
+import runpy
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,8 +12,10 @@ from perf import gpu, modelled_queue, tables, timing
 from perf.modelled_games import COSTS, SHARES, Workers
 from perf.suites import OURS
 from perf.timing import Work, time_trainer
-from perf.trainers import TICK, read_config
+from perf.trainers import NCHW, TICK, read_config
 from ppo_atari import Config, RunFailed
+from ppo_atari.envs.base import Spaces
+from ppo_atari.networks import Architecture, find_architecture
 from ppo_atari.util.files import PACK
 from support import ROOT, strict
 
@@ -74,8 +77,22 @@ def test_the_gpu_table_has_columns_for_kernel_picking_and_the_pool_count():
     assert {config.env_pools for config in configs("xpu", 4)} == {None, 2, 4}
 
 
-def test_the_modelled_workers_give_the_published_rate():
-    assert pytest.approx(35_000, rel=0.01) == 16 / (COSTS @ SHARES)
+def test_the_nchw_column_trains_with_channels_first(monkeypatch):
+    layouts = []
+
+    def train(config, **_):
+        layouts.append(find_architecture(config, Spaces((4, 84, 84), 4)).takes_channels_last)
+
+    monkeypatch.setattr("ppo_atari.train", train)
+    monkeypatch.setattr("ppo_atari.networks.Architecture", Architecture)  # To undo its patch.
+    for words in ([], [NCHW]):
+        monkeypatch.setattr("sys.argv", ["ours", *words])
+        runpy.run_module("perf.trainers.ours", run_name="__main__")
+    assert layouts == [True, False]
+
+
+def test_a_modelled_worker_gives_a_real_cores_rate():
+    assert 1_100 < 1 / (COSTS @ SHARES) < 1_460
 
 
 def test_modelled_pools_queue_for_the_workers_and_wait_for_their_slowest_env():
@@ -95,6 +112,10 @@ def test_the_model_ends_with_its_shares_as_json(spawn, monkeypatch):
     printed = [int(share) / 100 for share in re.findall(r"(\d+)% +\d+% to", said)]
     assert printed == pytest.approx(list(shares.values())[:3], abs=0.006)
     assert shares["overlap_ratio"] >= 1  # An iteration waits for its update.
+    cleanrl = [shares[f"forecast_cleanrl_{rows}_rows"] for rows in (256, 1024)]
+    assert cleanrl == pytest.approx([6_620, 7_880], rel=0.15)
+    assert shares["optimiser_step_launches"] <= 68
+    assert int(re.search(r"ResNet in bf16 +(\d+)", said)[1]) <= 66  # It casts no weight.
 
 
 def test_the_modelled_queue_blocks_the_host_only_when_it_is_full(monkeypatch):

@@ -6,6 +6,7 @@ from typing import Any
 from ppo_atari.config import Config, ResolvedConfig, command_line
 from ppo_atari.host.cpus import find_budget
 
+NCHW = "--nchw"  # Ours takes it. It is no flag of the product until a GPU has shown that it wins.
 TICK = "SPS:"  # CleanRL's script starts such a line after each iteration, so it can contend too.
 
 

@@ -8,7 +8,10 @@ import torch
 
 import ppo_atari
 import scenarios
+from perf.engines import spec_for
 from ppo_atari.engines.fast import learner
+from ppo_atari.engines.fast.network import ModuleNetwork
+from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.errors import RunFailed
 from remote import as_ranks
 from scenarios import CAPTURED, TOY
@@ -62,3 +65,14 @@ def test_two_ranks_resume_it_and_it_is_evaluated_and_reported(simulators, run):
     assert len(ppo_atari.evaluate("out", episodes=2, envs=cues(2)).returns) == 2
     assert ppo_atari.load_policy("out").stages[0].conv.out_channels == 32
     assert "ResNet of width 2" in run("report", "out").out
+
+
+@torch.no_grad()
+def test_a_rollout_in_bfloat16_acts_as_autocast_does_with_the_latest_weights():
+    config = ppo_atari.Config(network="resnet", precision="bf16").resolved(1, False, 1)
+    spec = spec_for(config, AtariFactory(config), torch.device("cpu"), 1)
+    network = ModuleNetwork(spec, spec.architecture.initial(seed=1))
+    network.weights.mul_(1.5)
+    network.freeze(rows=1)
+    frames = torch.randint(256, (1, 84, 84, 4), generator=torch.Generator().manual_seed(0)).byte()
+    assert torch.equal(network.infer(frames), network.forward(frames))

@@ -188,7 +188,9 @@ def test_two_gpus_get_a_slice_each(milabench_run, row, folder, monkeypatch):
     assert (found["fail"], found["n"], len(first), first & second) == (0, 2, len(second), set())
 
 
-@pytest.mark.parametrize("name", ["fixed", "resnet", "impala", "compiled", "gpus", "score", "pong", "breakout"])
+@pytest.mark.parametrize(
+    "name", ["fixed", "resnet", "impala", "compiled", "gpus", "score", "pong", "breakout"]
+)
 def test_each_workload_runs(milabench_run, row, folder, name):
     config = PACK / "configs" / f"{name}.yaml"
     milabench_run(config, QUICK).succeeds(600)

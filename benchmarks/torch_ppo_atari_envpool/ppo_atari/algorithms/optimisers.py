@@ -12,6 +12,7 @@ from ppo_atari.errors import Refused
 # A dead unit's moments decay for ever, and many CPUs are far slower on numbers below 1e-38. One
 # above this bound stays clear of those for so many steps, and one below it cannot move a weight.
 _NEGLIGIBLE, _STEPS_BETWEEN_FLUSHES = 1e-30, 64
+NORM_EPSILON = 1e-6  # torch adds it to the norm by which it clips.
 
 
 @dataclass(frozen=True)
@@ -105,4 +106,4 @@ def flush_if_due(moments: Iterable[Tensor], steps_left: int) -> None:
 
 def clip_divisor(gradient_norm: Tensor, max_norm: float) -> Tensor:
     """What clipping divides a gradient by, as in torch's `clip_grad_norm_`."""
-    return ((gradient_norm + 1e-6) / max_norm).clamp(min=1)
+    return ((gradient_norm + NORM_EPSILON) / max_norm).clamp(min=1)

@@ -112,4 +112,5 @@ def heads_in_float32(
     """In any precision: bfloat16 logits would blur the ratio of two close policies."""
     is_autocast = features.dtype != torch.float32
     with torch.autocast(features.device.type, enabled=False) if is_autocast else nullcontext():
-        return policy(features.float()), value(features.float()).squeeze(-1)
+        features = features.float()
+        return policy(features), value(features).squeeze(-1)

@@ -57,7 +57,7 @@ def arrange(spec: EngineSpec) -> Arrangement:
     config, budget = spec.config, spec.cpu_budget
     if is_accelerator(spec.device):
         # The CPUs emulate. Any pool may use them all while the others wait for actions.
-        found = Arrangement("autograd", 1, 1, _pools_for_an_accelerator(config, budget), budget)
+        found = Arrangement("autograd", 1, 1, pools_for_an_accelerator(config, budget), budget)
     elif any(spec.ranks.gather(config.compile)):  # All ranks need one layout of the gradient.
         found = Arrangement("autograd", 1, budget, 1, budget)
     else:
@@ -71,7 +71,7 @@ def arrange(spec: EngineSpec) -> Arrangement:
     return found._replace(pools=min(found.pools, config.num_envs))
 
 
-def _pools_for_an_accelerator(config: ResolvedConfig, budget: int) -> int:
+def pools_for_an_accelerator(config: ResolvedConfig, budget: int) -> int:
     """More pools keep the CPUs busier, until Python cannot serve each once in a step of all envs.
 
     That step lasts as long as one CPU takes for its share of the envs. Serving a pool costs the

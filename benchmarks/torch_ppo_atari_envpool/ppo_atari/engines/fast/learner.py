@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo_atari.algorithms.base import Losses, Targets
-from ppo_atari.algorithms.optimisers import Optimiser, clip_divisor, flush_if_due
+from ppo_atari.algorithms.optimisers import NORM_EPSILON, Optimiser, flush_if_due
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
 from ppo_atari.engines.fast.shortcuts import StepScalars, flat_step, output_gradient_of
@@ -22,6 +22,7 @@ class FlatOptimiser:
 
     def __init__(self, rule: Optimiser, weights: Tensor, max_norm: float) -> None:
         self._rule, self._weights, self._max_norm = rule, weights, max_norm
+        self._least_norm = weights.new_full((), NORM_EPSILON / max_norm)
         self.state = {name: torch.zeros_like(weights) for name in rule.state_names}
         self.steps = weights.new_zeros(())
         self.learning_rate = weights.new_zeros(())
@@ -31,9 +32,10 @@ class FlatOptimiser:
     def changed_by_a_step(self) -> list[Tensor]:
         return [self._weights, *self.state.values(), self.steps]
 
-    def begin_step(self, squared_norm: Tensor) -> None:
+    def begin_step(self, gradient_norm: Tensor) -> None:
         self.steps += 1
-        self.clip_divisor.copy_(clip_divisor(squared_norm.sqrt(), self._max_norm))
+        excess = self._least_norm.add(gradient_norm, alpha=1 / self._max_norm)
+        torch.clamp(excess, min=1, out=self.clip_divisor)
 
     def apply(self, stretch: slice, gradient: Tensor) -> None:
         """Clips the gradient in place."""
@@ -93,7 +95,7 @@ class AutogradLearner(Learner):
         super().__init__(spec, network, frames)
         config, self._network = spec.config, network
         self._gradient = torch.zeros_like(network.weights)
-        self._gradient_views = network.layout.views(self._gradient)
+        self._gradient_views = network.layout.views(self._gradient).values()
         self._step_outputs = torch.zeros_like(self._outputs[0])
         # A compiler fuses the loss. Without one, a hand-written derivative has fewer launches.
         forward = self._forward_to_objective if config.compile else self._forward_to_outputs
@@ -130,12 +132,10 @@ class AutogradLearner(Learner):
         with torch.enable_grad():
             outputs, end, its_gradient = self._forward(samples, targets)
         gradients = self._network.gradient(end, its_gradient)
-        for name, gradient in zip(self._gradient_views, gradients, strict=True):
-            self._gradient_views[name].copy_(gradient)
-        self._step_outputs.copy_(outputs)
+        torch._foreach_copy_([*self._gradient_views, self._step_outputs], [*gradients, outputs])
 
     def _apply_gradient(self) -> None:
-        self.optimiser.begin_step(self._gradient.dot(self._gradient))
+        self.optimiser.begin_step(torch.linalg.vector_norm(self._gradient))
         self.optimiser.apply(slice(None), self._gradient)
 
 
@@ -191,7 +191,7 @@ class PieceLearner(Learner):
 
         self._workers.run(add_up, len(self._stretches))
         self._ranks.sum_gradient([gradient])
-        self.optimiser.begin_step(gradient.dot(gradient))
+        self.optimiser.begin_step(gradient.dot(gradient).sqrt())
         self._workers.run(optimise, len(self._stretches))
         return self._step_outputs
 

@@ -1,5 +1,6 @@
 """A network whose parameters are views of one flat buffer, and its form for any nn.Module."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.streams import compiled_if_asked
 from ppo_atari.networks.base import Weights, forward, on_host, trainable, weights_of
 
+_HEADS = ("policy", "value")  # They compute in float32.
 _ALIGNMENT = 64  # Floats. A GPU's fastest kernels need their operands on such a boundary.
 
 
@@ -97,7 +99,11 @@ class ModuleNetwork(Network):
                 setattr(layer, name, in_place_of.get(old, old))
         self._module = module.to(spec.device)  # Its buffers, and its frozen parameters.
         self._parameters = list(in_place_of.values())
-        self._infer = compiled_if_asked(self.forward, spec.config)
+        # Autocast would cast each weight again at each step of a rollout.
+        is_rounded = self._precision == "bf16" and not spec.architecture.is_custom
+        self._rounded = self.weights.bfloat16() if is_rounded else None
+        actor = module if self._rounded is None else self._on_rounded_weights(self._rounded)
+        self._infer = compiled_if_asked(partial(self._outputs_of, actor), spec.config)
 
     def load(self, weights: Weights) -> None:
         self._module.load_state_dict(weights)
@@ -105,11 +111,28 @@ class ModuleNetwork(Network):
     def snapshot(self) -> Callable[[], Weights]:
         return partial(on_host, weights_of(self._module))
 
+    def freeze(self, rows: int) -> None:
+        if self._rounded is not None:
+            self._rounded.copy_(self.weights)
+
     def forward(self, frames: Tensor) -> Tensor:
+        return self._outputs_of(self._module, frames)
+
+    def _on_rounded_weights(self, rounded: Tensor) -> nn.Module:
+        """The module, with views of `rounded` in the layers that autocast runs in bfloat16."""
+        tensors = {id(x): x for x in (*self._module.parameters(), *self._module.buffers())}
+        for name, view in self.layout.views(rounded).items():
+            layer = name.rpartition(".")[0]
+            is_cast = isinstance(self._module.get_submodule(layer), nn.Conv2d | nn.Linear)
+            if is_cast and layer not in _HEADS:
+                tensors[id(self._module.get_parameter(name))] = nn.Parameter(view, False)
+        return copy.deepcopy(self._module, tensors)
+
+    def _outputs_of(self, module: nn.Module, frames: Tensor) -> Tensor:
         frames = frames.permute(0, 3, 1, 2)
         if not self._is_channels_last:
             frames = frames.clone(memory_format=torch.contiguous_format)
-        logits, value = forward(self._module, frames, self._precision)
+        logits, value = forward(module, frames, self._precision)
         return torch.cat([logits, value[:, None]], dim=1)
 
     def gradient(self, result: Tensor, its_gradient: Tensor | None = None) -> tuple[Tensor, ...]:

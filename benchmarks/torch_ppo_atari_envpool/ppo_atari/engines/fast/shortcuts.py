@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from ppo_atari.algorithms.base import Algorithm, log_prob
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 OutputGradient = Callable[[Tensor, Tensor], Tensor]
 """As `Algorithm.output_gradient`."""
 
+_OLD_VALUE_AND_RETURNS = slice(3, 5)  # Among the packed columns.
 _TRIAL_ROWS = 256
 _TOLERANCE = 1e-6  # These trials are in float64, so even a slight edit shows.
 
@@ -56,25 +58,29 @@ def output_gradient_of(algorithm: Algorithm[Any], actions: int) -> OutputGradien
 
 
 def ppo_output_gradient(config: Config, outputs: Tensor, packed: Tensor) -> Tensor:
-    """It makes a quarter of the kernel calls that autograd makes."""
+    """It makes a fifth of the kernel calls that autograd makes, and a GPU waits for each."""
     rows = PpoTargets(*packed.split(1, dim=1))
-    logits, value = outputs[:, :-1], outputs[:, -1:]
-    action, clip = rows.action.long(), config.clip_coef
+    log_probs, value = outputs[:, :-1].log_softmax(1), outputs[:, -1:]
+    action, cost = rows.action.long(), -rows.advantage
+    beyond_the_clip = partial(functional.softshrink, lambd=config.clip_coef)
 
-    log_probs = logits.log_softmax(1)
+    change = (log_probs.gather(1, action) - rows.old_log_prob).expm1_()  # The ratio, less 1.
+    pull = _unless_negative(cost * beyond_the_clip(change), cost.addcmul(cost, change))
+    # This is for the log-probabilities. The softmax cancels any multiple of `probs` in it.
     probs = log_probs.exp()
-    ratio = (log_probs.gather(1, action) - rows.old_log_prob).exp_()
-    gain = rows.advantage * ratio
-    gain = gain * (gain <= rows.advantage * ratio.clamp(1 - clip, 1 + clip))
-    surprise = log_probs - (probs * log_probs).sum(1, keepdim=True)
-    logits_gradient = probs * gain.add(surprise, alpha=config.ent_coef)
-    logits_gradient.scatter_add_(1, action, -gain)
+    gradient = probs.addcmul(probs, log_probs, value=config.ent_coef).scatter_add_(1, action, pull)
+    gradient = torch._log_softmax_backward_data(gradient, log_probs, 1, outputs.dtype)
 
-    error = value - rows.returns
-    if config.clip_vloss:
-        clipped_value = value.clamp(rows.old_value - clip, rows.old_value + clip)
-        error = error * (error.abs() >= (clipped_value - rows.returns).abs_())
-    return torch.cat([logits_gradient, config.vf_coef * error], dim=1).mul_(rows.weight)
+    drift, error = (value - packed[:, _OLD_VALUE_AND_RETURNS]).split(1, dim=1)
+    if config.clip_vloss:  # The clipped value's error is `error - excess`, and the larger counts.
+        excess = beyond_the_clip(drift)
+        error = _unless_negative(excess * error.sub(excess, alpha=0.5), error)
+    return torch.cat([gradient, config.vf_coef * error], dim=1).mul_(rows.weight)
+
+
+def _unless_negative(sign: Tensor, gradient: Tensor) -> Tensor:
+    """Zero where `sign` is negative, in one kernel."""
+    return torch.ops.aten.threshold_backward.default(gradient, sign, -1e-30)
 
 
 def _both_derivatives(algorithm: Ppo, actions: int) -> list[tuple[Tensor, Tensor]]:

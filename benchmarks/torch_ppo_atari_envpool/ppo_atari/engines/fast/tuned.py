@@ -388,7 +388,7 @@ class TunedLearner(Learner):
         if self._ranks.count > 1:
             self._ranks.sum_gradient(self._gradient_parts)
             squares = tuple(part.dot(part) for part in parts)
-        self.optimiser.begin_step(sum(squares, small.dot(small)))
+        self.optimiser.begin_step(sum(squares, small.dot(small)).sqrt())
 
         def optimise(worker: int) -> None:
             self._apply(self._stretches[worker], parts[worker])
