@@ -130,7 +130,8 @@ def test_a_stored_runs_workload_is_repeated_in_fresh_processes(run):
     (folder,) = Path("base/runs").iterdir()
     assert platform.node() in folder.name
     assert len(strict(run("report", folder, "--json").out)["repeats"]["rates"]) == 2
-    differing = [line.split()[0] for line in said.partition("\ndiffers")[2].splitlines()[1:]]
+    table = said.partition("\ndiffers")[2].partition("\n\n")[0]
+    differing = [line.split()[0] for line in table.splitlines()[1:]]
     assert differing == ["launcher", "torch"]
     assert "DIFFERENT WORKLOADS" not in said
     assert len(list(folder.glob(f"{NAME}-like.R[01]/D0/model.pt"))) == 2

@@ -69,7 +69,7 @@ def test_bad_values_are_refused_with_flag_value_and_advice(refused, no_env_is_bu
         ("prepare --num-envs 1e6", "GB free"),
         ("bench --run-name a/b", "without a slash"),
         ("train --device gpu", "such as cpu, cuda"),
-        ("bench --config fixd", "one of compiled, fixed"),
+        ("bench --config fixd", "one of breakout, compiled, fixed"),
         ("bench --config nodes", "needs 2 nodes"),
         ("sweep --cpus 4000", "allowed here"),
         ("eval x --episodes 0", "--episodes 0"),

@@ -22,11 +22,11 @@ from ppo_atari.algorithms.ppo import Ppo, PpoTargets
 from ppo_atari.config import Config
 
 log = logging.getLogger(__name__)
+aten = torch.ops.aten
 
 OutputGradient = Callable[[Tensor, Tensor], Tensor]
 """As `Algorithm.output_gradient`."""
 
-_OLD_VALUE_AND_RETURNS = slice(3, 5)  # Among the packed columns.
 _TRIAL_ROWS = 256
 _TOLERANCE = 1e-6  # These trials are in float64, so even a slight edit shows.
 
@@ -66,21 +66,21 @@ def ppo_output_gradient(config: Config, outputs: Tensor, packed: Tensor) -> Tens
 
     change = (log_probs.gather(1, action) - rows.old_log_prob).expm1_()  # The ratio, less 1.
     pull = _unless_negative(cost * beyond_the_clip(change), cost.addcmul(cost, change))
-    # This is for the log-probabilities. The softmax cancels any multiple of `probs` in it.
-    probs = log_probs.exp()
-    gradient = probs.addcmul(probs, log_probs, value=config.ent_coef).scatter_add_(1, action, pull)
+    # The entropy's part is ent_coef * p * log p, which ELU's derivative gives in one kernel.
+    gradient = aten.elu_backward.default(log_probs, config.ent_coef, 1, 1, False, log_probs)
+    gradient.scatter_add_(1, action, pull)
     gradient = torch._log_softmax_backward_data(gradient, log_probs, 1, outputs.dtype)
 
-    drift, error = (value - packed[:, _OLD_VALUE_AND_RETURNS]).split(1, dim=1)
+    error = value - rows.returns
     if config.clip_vloss:  # The clipped value's error is `error - excess`, and the larger counts.
-        excess = beyond_the_clip(drift)
+        excess = beyond_the_clip(value - rows.old_value)
         error = _unless_negative(excess * error.sub(excess, alpha=0.5), error)
     return torch.cat([gradient, config.vf_coef * error], dim=1).mul_(rows.weight)
 
 
 def _unless_negative(sign: Tensor, gradient: Tensor) -> Tensor:
     """Zero where `sign` is negative, in one kernel."""
-    return torch.ops.aten.threshold_backward.default(gradient, sign, -1e-30)
+    return aten.threshold_backward.default(gradient, sign, -1e-30)
 
 
 def _both_derivatives(algorithm: Ppo, actions: int) -> list[tuple[Tensor, Tensor]]:
