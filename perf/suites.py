@@ -18,6 +18,7 @@ LIMIT, LIMIT_ROW = "The limit", "limit, steps/s"
 PARTS = "Parts of the fast engine at 8 envs and 4 minibatches, ms"
 OURS = ["-m", "perf.trainers.ours", "--device", "cpu"]
 WIDE = Work(envs=8, minibatches=4, measured=4)
+DEFAULT = Work(envs=8, minibatches=2, measured=8, steps=64)  # What `make single` does on two CPUs.
 NARROW = Work(envs=2, minibatches=16, measured=6)
 RESNET = Work(envs=8, minibatches=4, measured=1, more_flags=("--network", "resnet"))
 IMPALA = Work(
@@ -86,13 +87,16 @@ SUITES: dict[str, Callable[[Contenders], Figures]] = {
 }
 OF_A_COMMIT: dict[str, Callable[[Path], Figures]] = {
     "speed": lambda tree: _rates({"fast": OURS}, tree),
+    "resnet": lambda tree: iter(
+        [(RESNET_RATES, "fast", time_trainer(OURS, RESNET, tree).steps_per_second)]
+    ),
     "parts": lambda tree: _helper("parts", PARTS, tree),
 }
 """The figures of these suites that another commit's tree is timed for."""
 
 
 def _rates(contenders: Contenders, tree: Path) -> Figures:
-    for work in (WIDE, NARROW):
+    for work in (DEFAULT, WIDE):
         title = f"{work.envs} envs, {work.minibatches} minibatches, steps/s"
         for name, command in contenders.items():
             yield title, name, time_trainer(command, work, tree).steps_per_second

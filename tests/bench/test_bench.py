@@ -126,6 +126,7 @@ def test_a_stored_runs_workload_is_repeated_in_fresh_processes(run):
     result = result_in(stored)
     result["versions"]["torch"] = "2.1.0"
     (stored / "result.json").write_text(json.dumps(result))
+    (stored / "parts.jsonl").unlink()
     said = run("bench", "--like", stored, "--repeat", 2).out
     (folder,) = Path("base/runs").iterdir()
     assert platform.node() in folder.name
