@@ -489,6 +489,7 @@ def test_a_hosts_file_as_people_keep_it(text):
         ("Compute\nn1\nn2\n", "a host or a title"),
         ("n1\nRack 2\nn2\n", "a host or a title"),
         ("host,gpus\nn1,8\nn2,8\nTotal,16\n", "a host or a title"),
+        ("host,rack\nn1 (spare),r1\n", "a host or a remark"),
         ("n1\nn2 broken\n", "a host or a remark"),
         ("Serial Number Host Rack\nx1 n1 r1\n", "the columns of its head"),
         ("host,rack\nn[1,2],r1\n", "more columns than its head"),
@@ -532,6 +533,7 @@ def test_a_baselines_hardware_is_read_as_it_was_meant(run, fleet, refused):
     run("fleet", "fleet", "--save-baseline=b.json")
     stored = json.loads(Path("b.json").read_text())
     hardware = stored["workloads"][0]["hardware"]
+    stored["workloads"][0]["device_name"] = MODEL.replace(" ", "\xa0")
     hardware |= {"power_limit_watts": None, "_why": "the contract names none"}
     Path("b.json").write_text(json.dumps(stored))
     assert "_why" not in run("fleet", "fleet", "--baseline=b.json").out

@@ -77,7 +77,8 @@ def _lists_in(text: str) -> Iterator[str]:
                 if not separator and 0 < column[0] < len(heads) - 1 and len(row) != len(heads):
                     raise ValueError(f"the row {row} does not have the columns of its head")
                 if len(row) > column[0]:
-                    yield row[column[0] if separator or column[0] < len(heads) - 1 else -1]
+                    cell = row[column[0] if separator or column[0] < len(heads) - 1 else -1]
+                    yield from _without_remarks(_ITEM.findall(cell))
             return
     # Without the counts and settings of an MPI host file, and a spreadsheet's quotes.
     words = (_ITEM.findall(re.sub(r'"|:\d+\b', "", line)) for line in lines)
@@ -86,10 +87,15 @@ def _lists_in(text: str) -> Iterator[str]:
     is_one_list = len(rows) == 1 and "," in lines[0]
     if rows and all(len(own) > 1 for own in shapes) and not is_one_list:
         raise ValueError(f"{lines[0]!r} seems to have other columns beside its host")
-    for first, *rest in () if is_one_list else rows:
-        if _is_numbered(first) and (remark := next((x for x in rest if not _is_numbered(x)), "")):
-            raise ValueError(f"{remark!r} could be a host or a remark: start a remark with #")
-    yield from itertools.chain.from_iterable(rows)
+    for row in rows:
+        yield from row if is_one_list else _without_remarks(row)
+
+
+def _without_remarks(words: list[str]) -> list[str]:
+    for word in words[1:]:
+        if _is_numbered(words[0]) and not _is_numbered(word):
+            raise ValueError(f"{word!r} could be a host or a remark: start a remark with #")
+    return words
 
 
 def _refuse_titles(hosts: list[str]) -> None:

@@ -160,6 +160,8 @@ def _completed(stored: Yardstick, path: Path) -> Yardstick:
     """A flag that is left out, such as one that is newer than the file, has its default."""
     refuse_other_keys(stored.hardware, HARDWARE_FACTS, path)
     stored = replace(stored, hardware=_stated(stored.hardware), software=_stated(stored.software))
+    if stored.model:  # A name that is pasted from a web page can hold no-break spaces.
+        stored = replace(stored, model=stored.model.replace("\xa0", " "))
     for name, value in stored.hardware.items():  # "700" would differ from every GPU's 700.
         parsed(value, _NOT_NUMBERS.get(name, float), path, repr(name))
     flags, names = stored.flags, flags_marked(Role.WORKLOAD)
