@@ -1,4 +1,3 @@
-import json
 import os
 import platform
 import re
@@ -123,10 +122,9 @@ def test_what_counts_as_a_change_of_a_named_workload(typed, changes):
 def test_a_stored_runs_workload_is_repeated_in_fresh_processes(run):
     flags = SHORT | {"gamma": 0.5, "engine": "reference", "env_id": "Pong-v5", "device": None}
     stored = ppo_atari.train(Config(**flags)).output_dir
-    result = result_in(stored)
-    result["versions"]["torch"] = "2.1.0"
-    (stored / "result.json").write_text(json.dumps(result))
-    (stored / "parts.jsonl").unlink()
+    version = result_in(stored)["versions"]["torch"]
+    for file in (stored / "result.json", stored / "parts.jsonl"):
+        file.write_text(file.read_text().replace(version, "2.1.0"))
     said = run("bench", "--like", stored, "--repeat", 2).out
     (folder,) = Path("base/runs").iterdir()
     assert platform.node() in folder.name
