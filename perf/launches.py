@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from importlib import import_module
@@ -14,8 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ppo_atari.config import Config
-from ppo_atari.engines.fast.engine import FastEngine
-from ppo_atari.engines.reference import ReferenceEngine
+from ppo_atari.engines import ENGINES
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.training.loop import Seeds
 
@@ -39,15 +37,13 @@ class Launches(NamedTuple):
 def count_launches(call: Callable[[], object]) -> int:
     with _Counter() as counter:
         call()
-    return counter.launches.total()
+    return counter.launches
 
 
 class _Counter(TorchDispatchMode):
     """One for each operation that is no view, except that cuDNN takes a convolution apart."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.launches = Counter[Any]()
+    launches = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -58,13 +54,13 @@ class _Counter(TorchDispatchMode):
         if all(x.is_cpu for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)):
             return result
         if op is aten.convolution.default:
-            self.launches[op] += 1 + (args[2] is not None)  # The bias.
+            self.launches += 1 + (args[2] is not None)  # The bias.
         elif op is aten.convolution_backward.default:
-            self.launches[op] += sum(args[-1])  # Each gradient that is wanted.
+            self.launches += sum(args[-1])  # Each gradient that is wanted.
         elif op is aten._foreach_copy_.default and not all(map(_are_laid_out_alike, *args[:2])):
-            self.launches[op] += len(args[0])
+            self.launches += len(args[0])
         elif op.namespace == "aten" and not (op.is_view or op is aten._unsafe_view.default):
-            self.launches[op] += 1
+            self.launches += 1
         return result
 
 
@@ -85,9 +81,9 @@ def counted_launches() -> dict[str, Launches]:
 def launches_of(flags: dict[str, Any], device: torch.device) -> Launches:
     """What one more step adds, so that whatever is done once for many steps is left out."""
     config = Config(num_envs=1, num_steps=4, num_minibatches=2, **flags).resolved(1, True, 1)
-    games, kind = AtariFactory(config), FastEngine if config.engine == "fast" else ReferenceEngine
+    games = AtariFactory(config)
     noise = Seeds(config.seed, 1).action_noise(1, 4, games.spaces.actions)
-    with closing(kind(spec_for(config, games, device, 1))) as engine:
+    with closing(ENGINES[config.engine](spec_for(config, games, device, 1))) as engine:
         batch = engine.algorithm.targets(engine.play(engine.pools, noise)[0])
         targets, samples = batch.to(device), torch.arange(4, device=device).view(1, 2, 2)
 

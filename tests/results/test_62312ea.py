@@ -38,7 +38,8 @@ def test_repeats_open_and_meet_their_own_baseline(run):
     command = ["fleet", STORED / "repeats", "--baseline", STORED / "baseline.json", "--json"]
     (node,) = strict(run(*command, status=1).out)["nodes"]
     assert {reason["kind"] for reason in node["reasons"]} == {"contended"}  # As the runs recorded.
-    assert node["devices"][0]["of_yardstick"] == pytest.approx(1, rel=0.02)
+    # The baseline holds milabench's trimmed mean, and a rate is now steps over their time.
+    assert node["devices"][0]["of_yardstick"] == pytest.approx(0.9893537)
 
 
 @pytest.mark.toy_atari

@@ -25,6 +25,7 @@ from ppo_atari.measurements.rows import (
     grouped,
     of_the_last_day,
     pool,
+    uuids_in,
 )
 from ppo_atari.util.text import counted
 
@@ -124,7 +125,7 @@ def _side(letter: str, path: Path, rows: list[Measurement]) -> Side:
     runs = grouped(rows, lambda row: row.run)
     recent = {row.run for row in of_the_last_day(rows)}
     # Machines can share a name. One-GPU jobs on one machine have no GPU in common either.
-    gpus = {run: {x for row in runs[run] for x in (row.uuid or "").split()} for run in recent}
+    gpus = {run: uuids_in(runs[run]) for run in recent}
     for one, other in itertools.combinations(sorted(x for x in gpus if len(gpus[x]) > 1), 2):
         if not gpus[one] & gpus[other]:
             raise Unlike(f"{one} and {other} have no GPU in common")

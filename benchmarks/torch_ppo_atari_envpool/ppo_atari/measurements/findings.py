@@ -247,8 +247,8 @@ def findings_of_run(rows: Sequence[Measurement]) -> list[Finding]:
 
 def _unequal_repeats(rows: Sequence[Measurement]) -> str | None:
     repeats = grouped(rows, lambda row: (row.run, row.repeat)).values()
-    whole = (own for own in repeats if not any(row.failure for row in own))
-    fewest, most = min(counts := [*map(len, whole)] or [0]), max(counts)
+    counts = [len(own) for own in repeats if not any(row.failure for row in own)]
+    fewest, most = min(counts, default=0), max(counts, default=0)
     return f"one of its runs had {fewest} of the {most} devices" if fewest < most else None
 
 

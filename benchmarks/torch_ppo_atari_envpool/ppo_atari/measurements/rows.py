@@ -317,6 +317,11 @@ def _rate(rows: Sequence[Measurement]) -> float:
     return sum(row.steps for row in rows) / math.fsum(row.seconds for row in rows)
 
 
+def uuids_in(rows: Iterable[Measurement]) -> set[str]:
+    """Of every GPU, those of ranks included."""
+    return {uuid for row in rows for uuid in (row.uuid or "").split()}
+
+
 def of_the_last_day(rows: Sequence[Measurement]) -> list[Measurement]:
     """Older runs are no repeats of the latest: the machine may have been changed since."""
     latest = latest_start(rows)

@@ -20,6 +20,7 @@ from ppo_atari.measurements.rows import (
     latest_start,
     pool,
     usual,
+    uuids_in,
 )
 from ppo_atari.util.text import natural_order
 
@@ -134,7 +135,7 @@ def nodes_of(rows: Sequence[Measurement], listed: Sequence[str] = ()) -> list[No
 def _machines(host: str, rows: list[Measurement]) -> Iterator[tuple[str, list[Measurement]]]:
     """Machines can share a name. Their runs on several GPUs then have no GPU in common."""
     runs = grouped(rows, lambda row: row.run)
-    uuids = {run: {x for row in own for x in (row.uuid or "").split()} for run, own in runs.items()}
+    uuids = {run: uuids_in(own) for run, own in runs.items()}
     sets: list[set[str]] = []
     for own in (own for own in uuids.values() if len(own) > 1):
         sets = [x for x in sets if not x & own] + [own.union(*(x for x in sets if x & own))]

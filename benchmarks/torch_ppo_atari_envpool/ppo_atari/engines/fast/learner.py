@@ -22,7 +22,7 @@ class FlatOptimiser:
 
     def __init__(self, rule: Optimiser, weights: Tensor, max_norm: float) -> None:
         self._rule, self._weights, self._max_norm = rule, weights, max_norm
-        self._least_norm = weights.new_full((), NORM_EPSILON / max_norm)
+        self._scaled_epsilon = weights.new_full((), NORM_EPSILON / max_norm)
         self.state = {name: torch.zeros_like(weights) for name in rule.state_names}
         self.steps = weights.new_zeros(())
         self.learning_rate = weights.new_zeros(())
@@ -34,7 +34,8 @@ class FlatOptimiser:
 
     def begin_step(self, gradient_norm: Tensor) -> None:
         self.steps += 1
-        excess = self._least_norm.add(gradient_norm, alpha=1 / self._max_norm)
+        # As `clip_divisor`, in two launches.
+        excess = self._scaled_epsilon.add(gradient_norm, alpha=1 / self._max_norm)
         torch.clamp(excess, min=1, out=self.clip_divisor)
 
     def apply(self, stretch: slice, gradient: Tensor) -> None:

@@ -58,7 +58,7 @@ def output_gradient_of(algorithm: Algorithm[Any], actions: int) -> OutputGradien
 
 
 def ppo_output_gradient(config: Config, outputs: Tensor, packed: Tensor) -> Tensor:
-    """It makes a fifth of the kernel calls that autograd makes, and a GPU waits for each."""
+    """It makes far fewer kernel calls than autograd does, and a GPU waits for each."""
     rows = PpoTargets(*packed.split(1, dim=1))
     log_probs, value = outputs[:, :-1].log_softmax(1), outputs[:, -1:]
     action, cost = rows.action.long(), -rows.advantage
