@@ -243,7 +243,7 @@ def an_actor_that_keeps_its_weights(real, engine, *arguments):
 
 @overlap
 def a_learner_on_the_actors_frames(real, engine, *arguments):
-    engine.learner.frames = engine.played_frames.flatten(0, 1)
+    engine.learner.frames = engine.rollout.frames
     return real(engine, *arguments)
 
 

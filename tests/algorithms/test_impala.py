@@ -34,7 +34,7 @@ def one_unroll(rewards, values, ends, seed=0):
     columns = (torch.tensor(column, dtype=torch.float32)[:, None] for column in (values, rewards))
     values, rewards = columns
     actions = torch.zeros_like(mask, dtype=torch.int64)
-    return Trajectory(None, logits, values, actions, rewards, terminated, truncated, mask)
+    return Trajectory(logits, values, actions, rewards, terminated, truncated, mask)
 
 
 def traced(rewards, values, ends, ratios, decay=1.0):

@@ -34,7 +34,8 @@ def test_each_rollout_is_played_with_the_weights_from_one_update_earlier(trainee
     targets = made.engine.algorithm.targets
 
     def noting(trajectory):
-        learnt.append((trajectory.frames.flatten(0, 1).clone(), trajectory.values[:-1].flatten()))
+        frames = made.engine.played_frames(made.config.num_steps).flatten(0, 1).clone()
+        learnt.append((frames, trajectory.values[:-1].flatten()))
         return targets(trajectory)
 
     made.engine.algorithm.targets, lags = noting, []

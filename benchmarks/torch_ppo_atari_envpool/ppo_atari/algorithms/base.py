@@ -23,10 +23,8 @@ from ppo_atari.config import Config, ResolvedConfig
 
 
 class Trajectory(NamedTuple):
-    """Each tensor is by step and env."""
+    """Each tensor is by step and env. The frames stay in the engine."""
 
-    frames: Tensor
-    """Channels first. A view of the engine's storage, which its next rollout overwrites."""
     logits: Tensor
     values: Tensor
     """One step more than the rest, for the last observation."""

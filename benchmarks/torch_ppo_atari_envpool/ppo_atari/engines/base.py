@@ -96,9 +96,6 @@ class Overlap(NamedTuple):
 
 
 class Engine(ABC):
-    played_frames: Tensor
-    learnt_frames: Tensor
-    """The learner's copy of them. Without --overlap the two are one."""
     pools: list[Pool]
     env_threads: int
     """Emulator threads over all pools."""
@@ -133,9 +130,9 @@ class Engine(ABC):
         trajectory, times = self.play(pools, noise)
         return Overlap(self.learn(batch, minibatches, learning_rate), trajectory, times)
 
+    @abstractmethod
     def hand_over(self) -> None:
-        if self.learnt_frames is not self.played_frames:
-            self.learnt_frames.copy_(self.played_frames)
+        """Gives the learner a copy of the played frames. Without --overlap it reads them itself."""
 
     @abstractmethod
     def play(
@@ -144,8 +141,12 @@ class Engine(ABC):
         """A step for each row of noise, in pools of the same envs as the engine's own."""
 
     @abstractmethod
+    def played_frames(self, steps: int) -> Tensor:
+        """The last rollout's first ones, by step and env, channels first."""
+
+    @abstractmethod
     def learn(self, batch: Targets, minibatches: Tensor, learning_rate: float) -> Tensor:
-        """An optimiser step on `learnt_frames` for each minibatch, with a row of its losses."""
+        """An optimiser step for each minibatch, with a row of its losses."""
 
     @abstractmethod
     def parameters(self) -> list[Tensor]: ...
@@ -168,10 +169,6 @@ class Engine(ABC):
 
     def take_games(self) -> list[FinishedGame]:
         return [game for pool in self.pools for game in pool.take_games()]
-
-    def _store_frames_in(self, played: Tensor) -> None:
-        self.played_frames = played
-        self.learnt_frames = torch.zeros_like(played) if self.config.overlap else played
 
     def _passes_target_kl(self, approx_kl: Tensor) -> bool:
         limit = self.config.target_kl

@@ -42,14 +42,15 @@ class ReferenceEngine(Engine):
             self.algorithm.optimiser, trainable(self.network), config.max_grad_norm
         )
         shape = (config.num_steps + 1, config.num_envs, *spec.envs.spaces.frame_shape)
-        self._store_frames_in(torch.zeros(shape, device=self.device))
+        self._played = torch.zeros(shape, device=self.device)
+        self._learnt = torch.zeros_like(self._played) if config.overlap else self._played
 
     @torch.no_grad()
     def play(
         self, pools: Sequence[Pool], noise: NDArray[np.float32]
     ) -> tuple[Trajectory, RolloutTimes]:
         (pool,) = pools
-        watch, frames = Stopwatch(), self.played_frames[: len(noise) + 1]
+        watch, frames = Stopwatch(), self._played[: len(noise) + 1]
         decisions, outcomes = [], []
         for step, step_noise in enumerate(torch.from_numpy(noise).to(self.device)):
             self.ranks.check()
@@ -74,10 +75,16 @@ class ReferenceEngine(Engine):
         frames[-1] = torch.from_numpy(pool.frames).to(self.device)
         _, final_value = self._forward(frames[-1])
         values = torch.cat([values, final_value[None]])
-        trajectory = Trajectory(frames[:-1], logits, values, actions, rewards.float(), *masks)
+        trajectory = Trajectory(logits, values, actions, rewards.float(), *masks)
         watch.lap("inference")
         device_seconds = watch.seconds["transfer"] + watch.seconds["inference"]
         return trajectory, RolloutTimes(watch.seconds, device_seconds)
+
+    def played_frames(self, steps: int) -> Tensor:
+        return self._played[:steps]
+
+    def hand_over(self) -> None:
+        self._learnt.copy_(self._played)
 
     @torch.enable_grad()
     def learn(self, batch: Targets, minibatches: Tensor, learning_rate: float) -> Tensor:
@@ -94,7 +101,7 @@ class ReferenceEngine(Engine):
 
     def _step(self, batch: Targets, samples: Tensor, learning_rate: float) -> Losses:
         rows = self.algorithm.normalised(batch.select(samples), self.ranks.sum)
-        logits, value = self._forward(self.learnt_frames.flatten(0, 1)[samples])
+        logits, value = self._forward(self._learnt.flatten(0, 1)[samples])
         losses = self.algorithm.losses(logits, value, rows)
 
         self.network.zero_grad()

@@ -165,6 +165,7 @@ class Trial:
         script = self._generator.integers(
             256, size=(shape[0] + 1, shape[1], *spaces.frame_shape), dtype=np.uint8
         )
+        script[1:, :, :-1] = script[:-1, :, 1:]  # As in a stack, the first screen was there before.
         script.reshape(-1, *spaces.frame_shape)[self._samples.numpy()] = self._frames.numpy()
         noise = self._generator.gumbel(size=(*shape, spaces.actions)).astype(np.float32)
         pools = [ScriptedPool(own.envs, script[:, own.envs]) for own in self._engine.pools]
@@ -174,7 +175,8 @@ class Trial:
         self, played: Trajectory, pools: list[ScriptedPool], noise: NDArray[np.float32]
     ) -> None:
         shown = np.concatenate([pool.script[:-1] for pool in pools], axis=1)
-        self._compare_exactly("stored frames", played.frames, torch.from_numpy(shown))
+        stored = self._engine.played_frames(self._steps)
+        self._compare_exactly("stored frames", stored, torch.from_numpy(shown))
         logits, values = played.logits.cpu(), played.values.cpu()
         self._compare_outputs("logits", logits.flatten(0, 1)[self._samples], self._logits)
         self._compare_outputs("values", values.flatten()[self._samples], self._values)

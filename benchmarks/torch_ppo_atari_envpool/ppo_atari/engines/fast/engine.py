@@ -118,6 +118,16 @@ class FastEngine(Engine):
         self._give_the_actor_the_weights()
         return self.rollout.play(pools, noise)
 
+    def played_frames(self, steps: int) -> Tensor:
+        frames = self.rollout.frames.take(
+            torch.arange(steps * self.config.num_envs).to(self.device)
+        )
+        return frames.permute(0, 3, 1, 2).unflatten(0, (steps, -1))
+
+    def hand_over(self) -> None:
+        if self.config.overlap:
+            self.learner.frames.copy_from(self.rollout.frames)
+
     @torch.no_grad()
     def learn(self, batch: Targets, minibatches: Tensor, learning_rate: float) -> Tensor:
         return run_out(self._learn_in_steps(batch, minibatches, learning_rate))
@@ -214,8 +224,8 @@ class FastEngine(Engine):
             self._streams = Streams(spec.device, spec.ranks)
             self.actors_network = ModuleNetwork(spec, spec.architecture.initial(spec.config.seed))
         self.rollout = Rollout(spec, self.actors_network, self.pools, self._workers)
-        self._store_frames_in(self.rollout.frames)
-        frames, count = self.learnt_frames, arrangement.learner_workers
+        played, count = self.rollout.frames, arrangement.learner_workers
+        frames = type(played)(spec) if spec.config.overlap else played
         if isinstance(network, TunedNetwork):
             self.learner = TunedLearner(spec, network, frames, self._workers, count)
         elif arrangement.learner == "pieces":

@@ -11,6 +11,7 @@ from torch import Tensor
 from ppo_atari.algorithms.base import Losses, Targets
 from ppo_atari.algorithms.optimisers import NORM_EPSILON, Optimiser, flush_if_due
 from ppo_atari.engines.base import EngineSpec
+from ppo_atari.engines.fast.frames import FrameStore
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
 from ppo_atari.engines.fast.shortcuts import StepScalars, flat_step, output_gradient_of
 from ppo_atari.engines.fast.streams import compiled_if_asked, prepared
@@ -46,11 +47,11 @@ class FlatOptimiser:
 
 
 class Learner(ABC):
-    def __init__(self, spec: EngineSpec, network: Network, frames: Tensor) -> None:
+    def __init__(self, spec: EngineSpec, network: Network, frames: FrameStore) -> None:
         config = spec.config
         self._algorithm, self._ranks = spec.algorithm, spec.ranks
         self._output_gradient = output_gradient_of(spec.algorithm, spec.envs.spaces.actions)
-        self.frames = frames.flatten(0, 1)
+        self.frames = frames
         self.optimiser = FlatOptimiser(
             spec.algorithm.optimiser, network.weights, config.max_grad_norm
         )
@@ -92,7 +93,7 @@ _Pass = tuple[Tensor, Tensor, Tensor | None]
 class AutogradLearner(Learner):
     """The step is two graphs, so that the ranks can add up their gradients between them."""
 
-    def __init__(self, spec: EngineSpec, network: ModuleNetwork, frames: Tensor) -> None:
+    def __init__(self, spec: EngineSpec, network: ModuleNetwork, frames: FrameStore) -> None:
         super().__init__(spec, network, frames)
         config, self._network = spec.config, network
         self._gradient = torch.zeros_like(network.weights)
@@ -121,12 +122,12 @@ class AutogradLearner(Learner):
 
     def _forward_to_objective(self, samples: Tensor, targets: Tensor) -> _Pass:
         rows = self._algorithm.targets_type.unpacked(targets)
-        outputs = self._network.forward(self.frames.index_select(0, samples))
+        outputs = self._network.forward(self.frames.take(samples))
         losses = self._algorithm.losses(outputs[:, :-1], outputs[:, -1], rows)
         return outputs.detach(), self._algorithm.objective(losses, rows), None
 
     def _forward_to_outputs(self, samples: Tensor, targets: Tensor) -> _Pass:
-        outputs = self._network.forward(self.frames.index_select(0, samples))
+        outputs = self._network.forward(self.frames.take(samples))
         return outputs.detach(), outputs, self._output_gradient(outputs.detach(), targets)
 
     def _fill_gradient(self, samples: Tensor, targets: Tensor) -> None:
@@ -168,7 +169,12 @@ PIECE_BYTES_PER_THREAD = 96 << 20  # Of activations. With fewer rows, moving den
 
 class PieceLearner(Learner):
     def __init__(
-        self, spec: EngineSpec, network: ModuleNetwork, frames: Tensor, workers: Workers, count: int
+        self,
+        spec: EngineSpec,
+        network: ModuleNetwork,
+        frames: FrameStore,
+        workers: Workers,
+        count: int,
     ) -> None:
         super().__init__(spec, network, frames)
         self._network, self._workers = network, workers
@@ -204,7 +210,7 @@ class PieceLearner(Learner):
         for piece in self._pieces[worker]:
             self._ranks.check()
             with torch.enable_grad():
-                outputs = self._network.forward(self.frames.index_select(0, samples[piece]))
+                outputs = self._network.forward(self.frames.take(samples[piece]))
             self._step_outputs[piece] = outputs
             output_gradient = self._output_gradient(outputs.detach(), targets[piece])
             torch._foreach_add_(

@@ -7,10 +7,10 @@ from queue import SimpleQueue
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ppo_atari.algorithms.base import Trajectory
 from ppo_atari.engines.base import EngineSpec, RolloutTimes, Stopwatch
+from ppo_atari.engines.fast.frames import FrameStore, SharedScreens, WholeFrames, channels_last
 from ppo_atari.engines.fast.network import Network
 from ppo_atari.engines.fast.streams import prepared
 from ppo_atari.engines.fast.workers import Workers
@@ -20,10 +20,10 @@ from ppo_atari.runtime.stopping import Check
 
 
 class Actor(ABC):
-    """`storage` is the pool's part of the rollout's frames, by step and env."""
+    """It stores one pool's frames, and runs the network on them."""
 
-    def __init__(self, network: Network, storage: Tensor) -> None:
-        self.network, self._storage = network, storage
+    def __init__(self, network: Network) -> None:
+        self.network = network
         self._device_seconds = 0.0
 
     def take_device_seconds(self) -> float:
@@ -40,16 +40,17 @@ class Actor(ABC):
 
 
 class CpuActor(Actor):
-    def __init__(self, spec: EngineSpec, network: Network, storage: Tensor) -> None:
-        super().__init__(network, storage)
-        self._frames = storage[0]
+    def __init__(
+        self, spec: EngineSpec, network: Network, pool: Pool, store: SharedScreens
+    ) -> None:
+        super().__init__(network)
+        self._envs, self._store = pool.envs, store
+        self.observe(0, pool.frames)
         prepared(self.infer, (), (), spec.config)
 
     def observe(self, step: int, frames: Frames) -> None:
-        self._frames = self._storage[step]
-        planes = self._frames.numpy()
-        for channel in range(planes.shape[3]):  # Three times as fast as one transposing copy.
-            planes[..., channel] = frames[:, channel]
+        self._store.put(step, self._envs, frames)
+        self._frames = channels_last(torch.from_numpy(frames))
 
     def infer(self) -> NDArray[np.float32]:
         return self.network.infer(self._frames).numpy()
@@ -58,8 +59,9 @@ class CpuActor(Actor):
 class DeviceActor(Actor):
     """A step goes from pinned memory to pinned memory, so that it can be one graph."""
 
-    def __init__(self, spec: EngineSpec, network: Network, storage: Tensor) -> None:
-        super().__init__(network, storage)
+    def __init__(self, spec: EngineSpec, network: Network, pool: Pool, store: WholeFrames) -> None:
+        super().__init__(network)
+        storage = self._storage = store.by_step[:, pool.envs]
         self._span = DeviceSpan(spec.device)
         spaces, envs = spec.envs.spaces, storage.shape[1]
         self._step = _Upload((1,), torch.int64, spec.device)
@@ -207,24 +209,26 @@ def serve_when_ready(
     )
 
 
-# Playing a rollout into preallocated uint8 storage on the device.
+# Playing a rollout into preallocated storage.
 #
 # The actor's weights don't change during a rollout. A pool's batch and noise are its own, so the
 # order in which the pools are served changes no result.
 
 
 class Rollout:
+    frames: FrameStore
+    actors: list[Actor]
+
     def __init__(
         self, spec: EngineSpec, network: Network, pools: Sequence[Pool], workers: Workers
     ) -> None:
         self._ranks, self._network, self._workers = spec.ranks, network, workers
-        channels, height, width = spec.envs.spaces.frame_shape
-        # One step more than is played, for the value of the last observation.
-        shape = (spec.config.num_steps + 1, spec.config.num_envs, height, width, channels)
-        self.frames = torch.zeros(shape, dtype=torch.uint8, device=spec.device)
-        accelerated = is_accelerator(spec.device)
-        actor = DeviceActor if accelerated else CpuActor
-        self.actors = [actor(spec, network, self.frames[:, pool.envs]) for pool in pools]
+        if accelerated := is_accelerator(spec.device):
+            self.frames = whole = WholeFrames(spec)
+            self.actors = [DeviceActor(spec, network, pool, whole) for pool in pools]
+        else:
+            self.frames = screens = SharedScreens(spec)
+            self.actors = [CpuActor(spec, network, pool, screens) for pool in pools]
         self._play_all = serve_when_ready if accelerated and len(pools) > 1 else play_side_by_side
 
     def play(
@@ -255,7 +259,6 @@ class Rollout:
     ) -> Trajectory:
         actions, rewards, terminated, truncated, mask = torch.from_numpy(outcomes)
         return Trajectory(
-            frames=self.frames[: len(actions)].permute(0, 1, 4, 2, 3),
             logits=torch.from_numpy(outputs[:-1, :, :-1]),
             values=torch.from_numpy(outputs[:, :, -1]),
             actions=actions.long(),

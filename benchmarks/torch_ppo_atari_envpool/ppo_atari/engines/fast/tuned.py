@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ppo_atari.engines.base import EngineSpec
+from ppo_atari.engines.fast.frames import FrameStore
 from ppo_atari.engines.fast.learner import Learner, cut_into_pieces
 from ppo_atari.engines.fast.network import Layout, Network
 from ppo_atari.engines.fast.shortcuts import agree
@@ -361,7 +362,12 @@ class TunedLearner(Learner):
     """A worker's part of the hidden layer's gradient stays in its cache until it is applied."""
 
     def __init__(
-        self, spec: EngineSpec, network: TunedNetwork, frames: Tensor, workers: Workers, count: int
+        self,
+        spec: EngineSpec,
+        network: TunedNetwork,
+        frames: FrameStore,
+        workers: Workers,
+        count: int,
     ) -> None:
         super().__init__(spec, network, frames)
         self._network, self._workers = network, workers
@@ -426,6 +432,6 @@ class TunedLearner(Learner):
         return torch.cat(outputs), joined
 
     def _backpropagate(self, samples: Tensor, targets: Tensor) -> tuple[Tensor, Gradients]:
-        outputs, inputs = self._network.forward(self.frames.index_select(0, samples))
+        outputs, inputs = self._network.forward(self.frames.take(samples))
         gradient = self._output_gradient(outputs, targets)
         return outputs, self._network.backward(gradient, inputs)
