@@ -22,7 +22,7 @@ from ppo_atari.util.records import parsed, to_json
 from . import suites, tables
 from .command import run_command
 from .tables import Rounds
-from .timing import ROOT
+from .timing import ROOT, Trainer
 
 Suite = Literal["speed", "resnet", "impala", "parts", "busy", "memory", "ranks"]
 _PEERS = {"Stable-Baselines3": ("stable_baselines3", "sb3"), "TorchRL": ("torchrl", "torch_rl")}
@@ -41,7 +41,7 @@ class PerfOptions(Options):
     script: Path | None = None
     """Another contender: a script with CleanRL's flags that prints `SPS:` after each iteration."""
     against: str | None = None
-    """A saved result, or a commit, whose fast engine is then timed in alternation with ours."""
+    """A saved result, or a commit, whose fast engine then takes turns with ours."""
     save: Path | None = None
     """Where the result goes. Left out: a new file in perf/results/."""
 
@@ -64,7 +64,7 @@ def contenders(options: PerfOptions) -> suites.Contenders:
         if not script.is_file():
             raise Refused(f"--script {script} is not a file")
         found[script.name] = [str(script.absolute())]
-    return found
+    return {name: Trainer(command) for name, command in found.items()}
 
 
 def unpack(commit: str, folder: Path) -> Path:
@@ -89,11 +89,11 @@ def add(rounds: Rounds, figures: suites.Figures) -> None:
 
 def main(options: PerfOptions, scratch: Path) -> None:
     rounds: Rounds = {}
-    baseline, tree, everyone = {}, None, contenders(options)
+    baseline, everyone = {}, contenders(options)
     if options.against and Path(options.against).is_file():
         baseline = saved(Path(options.against))
     elif options.against:
-        tree = unpack(options.against, scratch)
+        everyone[suites.EARLIER] = Trainer(suites.OURS, unpack(options.against, scratch))
     path = options.save or ROOT / "perf" / "results" / time.strftime("%Y-%m-%d_%H-%M-%S.json")
     check_writable(path, "--save")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,8 +102,8 @@ def main(options: PerfOptions, scratch: Path) -> None:
         for name in options.suites:
             if name != "memory" or number == 0:
                 add(rounds, suites.SUITES[name](everyone))
-            if name in suites.OF_A_COMMIT and tree:
-                add(baseline, suites.OF_A_COMMIT[name](tree))
+            if name == "parts" and suites.EARLIER in everyone:
+                add(baseline, suites.parts_of(everyone[suites.EARLIER]))
         write_json(path, to_json(SavedResult(describe_machine(), installed_versions(), rounds)))
     print(f"{tables.render(rounds, baseline)}\n\n{describe_machine().cpu}. Saved as {path}")
 

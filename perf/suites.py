@@ -9,11 +9,12 @@ from pathlib import Path
 
 from ppo_atari.runtime.launch_protocol import ONE_NODE
 
-from .timing import ROOT, Work, busy_process, environment, time_trainer
+from .timing import ROOT, Trainer, Work, busy_process, environment, time_in_turns, time_trainer
 
-Contenders = dict[str, list[str]]
+Contenders = dict[str, Trainer]
 Figures = Iterator[tuple[str, str, float]]
 
+EARLIER = "fast, at that commit"
 LIMIT, LIMIT_ROW = "The limit", "limit, steps/s"
 PARTS = "Parts of the fast engine at 8 envs and 4 minibatches, ms"
 OURS = ["-m", "perf.trainers.ours", "--device", "cpu"]
@@ -30,40 +31,40 @@ OWN_LIMITS = {RESNET_RATES: "The limit for the ResNet", IMPALA_RATES: "The limit
 
 
 def speed(contenders: Contenders) -> Figures:
-    yield from _helper("limit", LIMIT, ROOT)
-    yield from _rates(contenders, ROOT)
+    yield from _helper("limit", LIMIT)
+    for work in (DEFAULT, WIDE):
+        title = f"{work.envs} envs, {work.minibatches} minibatches, steps/s"
+        yield from _rates(title, contenders, work)
 
 
 def resnet(contenders: Contenders) -> Figures:
-    yield from _helper("resnet", OWN_LIMITS[RESNET_RATES], ROOT)
-    for name in ("fast", "reference", "Stable-Baselines3"):
-        if name in contenders:
-            yield RESNET_RATES, name, time_trainer(contenders[name], RESNET).steps_per_second
+    yield from _helper("resnet", OWN_LIMITS[RESNET_RATES])
+    yield from _rates(RESNET_RATES, _ours_and(contenders, "Stable-Baselines3"), RESNET)
 
 
 def impala(contenders: Contenders) -> Figures:
-    yield from _helper("impala", OWN_LIMITS[IMPALA_RATES], ROOT)
-    for name in ("fast", "reference"):
-        yield IMPALA_RATES, name, time_trainer(contenders[name], IMPALA).steps_per_second
+    yield from _helper("impala", OWN_LIMITS[IMPALA_RATES])
+    yield from _rates(IMPALA_RATES, _ours_and(contenders), IMPALA)
 
 
 def parts(_: Contenders) -> Figures:
-    yield from _helper("parts", PARTS, ROOT)
+    yield from _helper("parts", PARTS)
 
 
 def busy(contenders: Contenders) -> Figures:
     work = replace(NARROW, measured=3)
-    for name, command in contenders.items():
-        quiet = time_trainer(command, work).steps_per_second
-        with busy_process():
-            kept = time_trainer(command, work).steps_per_second / quiet
+    quiet = time_in_turns(contenders, work)
+    with busy_process():
+        disturbed = time_in_turns(contenders, work)
+    for name in contenders:
+        kept = disturbed[name].steps_per_second / quiet[name].steps_per_second
         yield "2 envs beside one busy process, % of the quiet rate", name, 100 * kept
 
 
 def memory(contenders: Contenders) -> Figures:
     work, title = Work(envs=128, minibatches=16, measured=1), "128 envs, peak memory in MB"
-    for name, command in contenders.items():
-        yield title, name, time_trainer(command, work).peak_bytes / 1e6
+    for name, trainer in contenders.items():  # One at a time, as some take 3 GB.
+        yield title, name, time_in_turns({name: trainer}, work)[name].peak_bytes / 1e6
     half = replace(work, steps=64, minibatches=8)
     yield title, "fast, half the rollout", time_trainer(OURS, half).peak_bytes / 1e6
     one_epoch = replace(work, more_flags=(*RESNET.more_flags, "--update-epochs", "1"))
@@ -85,24 +86,23 @@ def ranks(_: Contenders) -> Figures:
 SUITES: dict[str, Callable[[Contenders], Figures]] = {
     suite.__name__: suite for suite in (speed, resnet, impala, parts, busy, memory, ranks)
 }
-OF_A_COMMIT: dict[str, Callable[[Path], Figures]] = {
-    "speed": lambda tree: _rates({"fast": OURS}, tree),
-    "resnet": lambda tree: iter(
-        [(RESNET_RATES, "fast", time_trainer(OURS, RESNET, tree).steps_per_second)]
-    ),
-    "parts": lambda tree: _helper("parts", PARTS, tree),
-}
-"""The figures of these suites that another commit's tree is timed for."""
 
 
-def _rates(contenders: Contenders, tree: Path) -> Figures:
-    for work in (DEFAULT, WIDE):
-        title = f"{work.envs} envs, {work.minibatches} minibatches, steps/s"
-        for name, command in contenders.items():
-            yield title, name, time_trainer(command, work, tree).steps_per_second
+def parts_of(earlier: Trainer) -> Figures:
+    return _helper("parts", PARTS, earlier.tree)
 
 
-def _helper(asked: str, title: str, tree: Path) -> Figures:
+def _ours_and(contenders: Contenders, *peers: str) -> Contenders:
+    wanted = ("fast", "reference", EARLIER, *peers)
+    return {name: trainer for name, trainer in contenders.items() if name in wanted}
+
+
+def _rates(title: str, contenders: Contenders, work: Work) -> Figures:
+    for name, timing in time_in_turns(contenders, work).items():
+        yield title, name, timing.steps_per_second
+
+
+def _helper(asked: str, title: str, tree: Path = ROOT) -> Figures:
     command = [sys.executable, "-m", "perf.parts", asked]
     output = subprocess.check_output(command, cwd=tree, env=environment(tree))
     for row, value in json.loads(output).items():

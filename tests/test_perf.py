@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 from perf import gpu, modelled_queue, tables, timing
 from perf.modelled_games import COSTS, SHARES, Workers
 from perf.suites import OURS
-from perf.timing import Work, time_trainer
+from perf.timing import Trainer, Work, time_in_turns, time_trainer
 from perf.trainers import NCHW, TICK, read_config
 from ppo_atari import Config, RunFailed
 from ppo_atari.envs.base import Spaces
@@ -32,9 +33,35 @@ def test_a_change_is_marked_if_it_is_over_5_percent_and_beyond_the_noise(now, sh
 
 
 def test_a_rate_is_the_measured_steps_over_the_time_between_the_ticks(monkeypatch):
-    # The first tick ends the warm-up, however long that took.
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=iter([50, 51, 52]).__next__))
-    assert time_trainer(OURS, TINY).steps_per_second == 2 * 4 / (52 - 50)
+    # Neither the warm-up counts, nor the time between its turns.
+    monkeypatch.setattr(
+        timing, "time", SimpleNamespace(perf_counter=iter([50, 51, 60, 61]).__next__)
+    )
+    assert time_trainer(OURS, TINY).steps_per_second == 2 * 4 / 2
+
+
+def test_trainers_take_turns_and_none_outlives_one_that_fails(tmp_path):
+    """Each waits for its SIGCONT, so that the order does not depend on the machine's pace."""
+    log = tmp_path / "log"
+
+    def trainer(name, iterations):
+        script = f"""
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+for number in range({iterations}):
+    if number:
+        signal.sigwait([signal.SIGCONT])
+    print("{name}", end="", file=open({str(log)!r}, "a"), flush=True)
+    print("{TICK}")
+"""
+        return Trainer(["-c", script])
+
+    assert list(time_in_turns({x: trainer(x, 3) for x in "ab"}, TINY)) == ["a", "b"]
+    assert log.read_text() == "ababba"
+    before = psutil.Process().children()
+    with pytest.raises(RunFailed, match="ended after 2 iterations"):
+        time_in_turns({"a": trainer("a", 3), "b": trainer("b", 2)}, TINY)
+    assert psutil.Process().children() == before
 
 
 def test_the_torchrl_peer_does_the_same_work(monkeypatch, capsys):
