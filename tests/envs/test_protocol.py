@@ -59,6 +59,8 @@ def test_the_protocol_is_stored_followed_by_eval_and_part_of_the_workload(run, r
     assert "is taken already" in refused(*evaluate)
 
     run("train", *words(SHORT, output_dir="b"))
+    whole = strict(run("eval", "b", "--episodes=1", "--json").out)
+    assert whole["human_normalised"] == pytest.approx((whole["returns"][0] - 1.7) / (30.5 - 1.7))
     assert "--repeat-action-probability 0.25 and 0.0" in refused("compare", "a", "b")
 
 

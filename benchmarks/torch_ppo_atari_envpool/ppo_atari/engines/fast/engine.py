@@ -119,10 +119,8 @@ class FastEngine(Engine):
         return self.rollout.play(pools, noise)
 
     def played_frames(self, steps: int) -> Tensor:
-        frames = self.rollout.frames.take(
-            torch.arange(steps * self.config.num_envs).to(self.device)
-        )
-        return frames.permute(0, 3, 1, 2).unflatten(0, (steps, -1))
+        samples = torch.arange(steps * self.config.num_envs, device=self.device)
+        return self.rollout.frames.take(samples).permute(0, 3, 1, 2).unflatten(0, (steps, -1))
 
     def hand_over(self) -> None:
         if self.config.overlap:

@@ -85,9 +85,9 @@ class SharedScreens(FrameStore):
 
 
 def channels_last(frames: Tensor) -> Tensor:
-    """Of contiguous frames. torch shuffles bytes ten times as fast as it transposes them."""
+    """Each frame poses as one pixel: torch shuffles channels ten times as fast as it transposes."""
     count, channels, height, width = frames.shape
     size = channels * height * width
-    a_pixel_each = frames.as_strided((1, size, count, 1), (count * size, 1, size, size))
-    shuffled = torch.channel_shuffle(a_pixel_each, channels)
+    pixels = frames.contiguous().as_strided((1, size, count, 1), (count * size, 1, size, size))
+    shuffled = torch.channel_shuffle(pixels, channels)
     return shuffled.permute(0, 2, 3, 1).reshape(count, height, width, channels)
