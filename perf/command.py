@@ -11,7 +11,8 @@ from ppo_atari.errors import Refused, RunFailed
 
 def run_command(main: Callable[[OptionsT], int | None], options: type[OptionsT], name: str) -> None:
     # Unwinding ends the suspended trainers too.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         sys.exit(main(command_line.parse(options, sys.argv[1:], name)))
     except (Refused, RunFailed) as error:

@@ -125,6 +125,7 @@ class _Running:
 
     def _failure(self) -> RunFailed:
         cause = self._errors.read_text().strip().rpartition("\n")[2]
+        cause = cause or f"it must print a line that starts with {TICK} after each of them"
         return RunFailed(f"{self._command} ended after {self._iterations} iterations: {cause}")
 
 

@@ -81,7 +81,7 @@ def test_the_torchrl_peer_does_the_same_work(monkeypatch, capsys):
 
 
 def test_a_contender_that_fails_gives_no_figure():
-    with pytest.raises(RunFailed, match="ended after 0 iterations"):
+    with pytest.raises(RunFailed, match=r"ended after 0 iterations: it must print .* SPS:"):
         time_trainer(["-c", "pass"], TINY)
 
 
