@@ -34,6 +34,15 @@ def test_verdicts_exit_0_unless_a_ratio_is_demanded(run, rates, verdict, gate):
     run("compare", *pair, "--fail-below", "0.9", status=gate)
 
 
+def test_each_machines_time_to_a_score_is_shown(run):
+    reached = {"return": 6, "reached": True, "steps": 2000, "seconds": 31}
+    folder("a", steady(100), target=reached)
+    folder("b", steady(100), target={"return": 6, "reached": False})
+    said = run("compare", "a", "b").out
+    assert "A: a mean score of 6 over 20 games was reached after 2,000 steps and 31.0 s." in said
+    assert "B: a mean score of 6 over 20 games was not reached." in said
+
+
 def test_a_failed_run_passes_no_acceptance_test(run):
     pair = folder("a", steady(100)), folder("b", steady(200), status="failed")
     assert (

@@ -323,6 +323,9 @@ def _section(group: Sequence[Side]) -> Iterator[Block]:
         [["", "CPUs for each GPU", "estimated steps/s: half the CPUs", "twice the CPUs"]]
         + [[x["machine"], *(figure(x[key], ",.0f") for key in keys)] for x in machines]
     )
+    for side in group:
+        targets = (row.result.target for row in side.rows if row.is_last and row.result.target)
+        yield from (Text(f"{side.letter}: {target}.") for target in targets)
     yield Charts(partial(_charts, machines))
     if len(group) == 2:
         yield from _details(Comparison(*group))
