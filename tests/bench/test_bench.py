@@ -119,6 +119,28 @@ def test_what_counts_as_a_change_of_a_named_workload(typed, changes):
     assert workload_changes(LauncherInfo(typed_flags=typed.split(), workload_flags=own)) == changes
 
 
+@pytest.mark.parametrize(
+    ("workload", "typed", "changed"),
+    [
+        ("breakout", "--target-return 0", ["target_return"]),
+        ("breakout", "--learning-rate 0.002 --seed 2", ["learning_rate"]),
+        ("breakout", "--total-timesteps 99999 --max-seconds 9 --target-return 94.683", []),
+        ("score", "--max-episode-steps 100", ["max_episode_steps"]),
+        ("fixed", "--learning-rate 0.002 --target-return 0", []),
+    ],
+)
+def test_how_it_learns_is_part_of_a_workload_that_is_timed_to_a_score(workload, typed, changed):
+    own = find_workload(Path(workload), None).argv
+    launcher = LauncherInfo(typed_flags=typed.split(), workload_flags=own)
+    assert list(workload_changes(launcher)) == changed
+
+
+def test_so_is_the_length_if_the_learning_rate_anneals_over_it():
+    own = ["--target-return=6", "--total-timesteps=9000"]
+    launcher = LauncherInfo(typed_flags=["--total-timesteps=8000"], workload_flags=own)
+    assert workload_changes(launcher) == {"total_timesteps": [9000, 8000]}
+
+
 def test_a_stored_runs_workload_is_repeated_in_fresh_processes(run):
     flags = SHORT | {"gamma": 0.5, "engine": "reference", "env_id": "Pong-v5", "device": None}
     stored = ppo_atari.train(Config(**flags)).output_dir

@@ -281,6 +281,9 @@ def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
     # These two set the counts of envs and minibatches, and `compiled` is named for its switch.
     telling = [*flags_marked(Role.WORKLOAD), "envs_per_cpu", "minibatch_size"]
     telling += [name for name in flags_marked(Needs.FAST_ENGINE) if name in named]
+    if own["target_return"] is not None:  # The time to a score depends on how it is learnt.
+        length = () if own["anneal_lr"] else ("total_timesteps", "num_iterations")
+        telling += [name for name in flags_marked(Role.LEARNING) if name not in ("seed", *length)]
     return {name: [own[name], running[name]] for name in telling if own[name] != running[name]}
 
 
