@@ -188,4 +188,4 @@ def main(options: ModelOptions) -> None:
 
 
 if __name__ == "__main__":
-    run_command(main, ModelOptions, "python -m perf.model")
+    run_command(main, ModelOptions, "python -m perf.model", starts_trainers=False)
