@@ -94,7 +94,7 @@ def test_a_slow_rank_is_named_and_the_link_is_not_blamed(report):
         ({"gpu": {"uncorrected_ecc_errors": 3}}, "fail"),
         ({"gpu": {"throttled": True}}, "fail"),
         ({"gpu": {"uuid": "the same"}}, "fail"),
-        ({"rates": steady(RATE, 22) + steady(0.7 * RATE, 8)}, "fail"),
+        ({"rates": steady(RATE, 22) + steady(0.7 * RATE, 8)}, "inconclusive"),
         ({"odd": {0: {"config": {"num_envs": 9}}}}, "fail"),
     ],
     ids=str,
@@ -104,6 +104,14 @@ def test_the_check_follows_the_one_policy(run, report, trouble, verdict):
     assert report(folder)["verdict"] == verdict
     said = run("report", folder, "--short", "--check", status=int(verdict == "fail")).out
     assert ("inconclusive" in said) == (verdict == "inconclusive")
+
+
+def test_a_host_that_gets_busy_halfway_is_inconclusive_unless_it_happens_again(run, report):
+    halved = steady(779, 15) + steady(516, 15)
+    folder = node("a", gpus=1, rates=halved, repeat=0)
+    assert "inconclusive" in run("report", folder, "--short", "--check", status=0).out
+    node("a", gpus=1, rates=halved, repeat=1)
+    assert report(folder)["verdict"] == "fail"
 
 
 def test_the_short_form_gives_the_rate_once_in_about_ten_lines(run, monkeypatch):
@@ -163,7 +171,7 @@ def test_an_iteration_of_5_times_the_median_and_5_s_more_is_a_stall(
     good = output_folder("good", [1000 / usual] * 20, status="ok")
     folder = output_folder("a", [1000 / usual] * 19 + [1000 / long], status="ok")
     assert [warning["kind"] for warning in report(folder)["warnings"]] == ["stalled"] * stalled
-    run("report", folder, "--check", status=int(stalled))
+    assert report(folder)["verdict"] == ("inconclusive" if stalled else "pass")
     run("compare", good, folder, "--fail-below=0.1", status=int(stalled))
 
 

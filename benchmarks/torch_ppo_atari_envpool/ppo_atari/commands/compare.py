@@ -21,7 +21,7 @@ from ppo_atari.measurements.comparison import (
     sides_of,
     workload_differences,
 )
-from ppo_atari.measurements.findings import POLICY, Verdict, worst
+from ppo_atari.measurements.findings import Verdict, worst
 from ppo_atari.measurements.loading import OUR_NAME, load, undamaged
 from ppo_atari.measurements.milabench_log import columns_of
 from ppo_atari.measurements.rows import describe_differences, label
@@ -165,7 +165,7 @@ def document(groups: list[list[Side]], gate: tuple[Verdict, str] | None = None) 
             blocks.append(Note(f"Left out of {where}: {text}."))
         for one in side.findings:
             blocks.append(
-                Note(f"Warning, {where}: {one.message}.", POLICY[one.kind].replace("pass", ""))
+                Note(f"Warning, {where}: {one.message}.", one.verdict.replace("pass", ""))
             )
     for (only,) in (group for group in groups if len(group) == 1):
         blocks.append(

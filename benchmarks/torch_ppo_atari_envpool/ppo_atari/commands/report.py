@@ -15,7 +15,6 @@ from ppo_atari.config.options import Options
 from ppo_atari.errors import Refused
 from ppo_atari.measurements import explanation
 from ppo_atari.measurements.findings import (
-    POLICY,
     Verdict,
     findings_of_run,
     refuse_a_failed_run,
@@ -112,10 +111,7 @@ class Report:
             *(Text(str(x.result.target).capitalize() + ".") for x in self._rows if x.result.target),
             Text(self._limits()),
             Text(_SOUND[verdict] + checked * (verdict == Verdict.PASS), verdict),
-            *(
-                Note(f"Warning: {x.message}.", POLICY[x.kind].replace("pass", ""))
-                for x in self.findings
-            ),
+            *(Note(f"Warning: {x.message}.", x.verdict.replace("pass", "")) for x in self.findings),
             Facts(
                 [
                     *self._main_facts(),

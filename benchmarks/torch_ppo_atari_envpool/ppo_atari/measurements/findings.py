@@ -86,13 +86,20 @@ class Finding:
     kind: Kind
     process: str
     message: str
+    is_isolated: bool = False
+    """Whether it is a disturbance of one run alone, which says nothing certain of the machine."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.INCONCLUSIVE if self.is_isolated else POLICY[self.kind]
 
 
 def worst(findings: Iterable[Finding]) -> tuple[Verdict, str]:
     """The verdict, and the first message that leads to it."""
     found = list(findings)
-    verdict = verdict_of(one.kind for one in found)
-    return verdict, next((one.message for one in found if POLICY[one.kind] == verdict), "")
+    verdicts = [finding.verdict for finding in found]
+    verdict = max(verdicts, key=list(Verdict).index, default=Verdict.PASS)
+    return verdict, next((one.message for one in found if one.verdict == verdict), "")
 
 
 def refuse_a_failed_run(findings: Iterable[Finding]) -> None:
@@ -105,6 +112,7 @@ def refuse_a_failed_run(findings: Iterable[Finding]) -> None:
 NOTABLE_CHANGE = 0.05
 STALL_FACTOR, STALL_SECONDS = 5, 5.0
 UNSTABLE_DROP = 0.22  # Over five times what a real node's noise does to a quarter of a run.
+DISTURBANCES = {Kind.STALLED, Kind.UNSTABLE}
 BUSY_CPUS = (Kind.CONTENDED, Kind.THROTTLED, Kind.SHARED)
 
 _Found = Iterator[tuple[Kind, str]]
@@ -217,6 +225,8 @@ def findings_of_run(rows: Sequence[Measurement]) -> list[Finding]:
     """Of one machine's rows for one workload. Of an earlier part only a fault counts."""
     own = {row: findings_of(row) for row in rows}
     current = [row for row in rows if row.is_last]
+    disturbed_runs = {(row.run, row.repeat) for row in rows if own[row].keys() & DISTURBANCES}
+    isolated = DISTURBANCES if len(disturbed_runs) == 1 else set()
     for together in grouped(current, lambda row: (row.run, row.repeat)).values():
         for row in together:
             own[row] |= _about_siblings(row, [x for x in together if x is not row and x.iterations])
@@ -226,7 +236,9 @@ def findings_of_run(rows: Sequence[Measurement]) -> list[Finding]:
     for row, text in twins(current):
         own[row][Kind.SAME_GPU_TWICE] = text
     found = [
-        Finding(kind, row.process, f"{row.process}: {text}" if current[1:] else text)
+        Finding(
+            kind, row.process, f"{row.process}: {text}" if current[1:] else text, kind in isolated
+        )
         for row in rows
         for kind, text in own[row].items()
         if row.is_last or POLICY[kind] == Verdict.FAIL
