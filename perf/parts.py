@@ -86,7 +86,7 @@ def logging_part() -> dict[str, float]:
         )
         with opened.closing:
             files = Files(Path(scratch, "b"), run, opened)
-            return {"logging": milliseconds(lambda: files.iteration(iterations[0]))}
+            return {"logging": milliseconds(lambda: files.record(iterations[0]))}
 
 
 def main(asked: str) -> dict[str, float]:

@@ -174,6 +174,21 @@ def rough_convolutions():
     return rough()
 
 
+def partial_sums_in_bfloat16(parts):
+    """No fault: a kernel that cuts the rows into parts, and adds their weight gradients so."""
+
+    @kernel
+    def split(real, op, args, kwargs):
+        result = real(op, args, kwargs)
+        if op is aten.convolution_backward.default and len(args[0]) >= parts:
+            total = result[1].zero_()
+            for pull, rows in zip(*(x.tensor_split(parts) for x in args[:2]), strict=True):
+                total += real(op, (pull, rows, *args[2:]), kwargs)[1]
+        return result
+
+    return split
+
+
 # In torch
 
 
@@ -286,5 +301,7 @@ FAULTS = {
     "a dead SM in one call of fifty": a_dead_sm(every=50),
     "a flipped low bit": a_flipped_low_bit,
     "products with a lost tile": products_with_a_lost_tile,
+    "128 partial sums": partial_sums_in_bfloat16(128),
+    "256 partial sums": partial_sums_in_bfloat16(256),
     "rough convolutions": rough_convolutions,
 }

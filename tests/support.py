@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import pkgutil
+import shutil
 import sys
 from pathlib import Path
 
@@ -32,6 +33,7 @@ ENDLESS = {**SHORT, "num_iterations": 10**6}
 PPO_ATARI = [sys.executable, "-m", "ppo_atari"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TWO_RANKS = [*TORCHRUN, *ONE_NODE, "--nproc-per-node=2"]
+MILABENCH = os.path.abspath(shutil.which(os.environ.get("MILABENCH", "")) or "")  # noqa: PTH100
 MAIN = PACK / "main.py"
 PATIENCE = 180  # It only ends a test that hangs.
 

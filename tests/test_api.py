@@ -57,7 +57,7 @@ def test_a_callbacks_error_comes_back_as_it_is_and_fails_the_run(error):
         ppo_atari.train(Config(**SHORT, output_dir="out"), envs=cues(2), on_iteration=fail)
     assert raised.value is error
     assert surroundings() == before
-    assert result_in("out")["error"] == f"on_iteration raised {error!r}"
+    assert result_in("out")["error"] == (str(error) or "MemoryError")
 
 
 @contextmanager

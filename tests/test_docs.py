@@ -54,3 +54,8 @@ def test_every_stored_key_and_phase_is_documented():
     )
     assert [key for key in keys if f"`{key}`" not in formats] == []
     assert [phase for phase in stored[1]["phases"] if f"| `{phase}` |" not in reports] == []
+
+
+def test_the_changelog_starts_with_this_version():
+    versions = re.findall(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())
+    assert versions[0] == ppo_atari.__version__

@@ -21,6 +21,10 @@ installing, entries, monitor = (
 entries.spare_other_processes(commands)
 
 
+def _gpus() -> list[dict[str, Any]]:
+    return list(get_gpu_info()["gpus"].values())
+
+
 class PpoAtari(Package):
     config: dict[str, Any]
     spares_other_processes = True
@@ -43,6 +47,7 @@ class PpoAtari(Package):
                 pip = commands.CmdCommand(self, own.python, "-m", "pip", *words, env=variables)
                 await pip.execute("install")
                 self._check_last_process("pip")
+            own.add_the_command()
             own.installed()
 
     async def prepare(self) -> None:
@@ -51,7 +56,9 @@ class PpoAtari(Package):
             self._check_last_process("prepare.py")
 
     def build_run_plan(self) -> Any:
-        self.config = entries.named_for_its_flags(self.config, super().argv)
+        if problem := entries.missing_install(self.config):
+            return NotInstalled(self, problem)
+        self.config = entries.named_for_its_flags(self.config, super().argv, bool(_gpus()))
         script = super().build_run_plan()
         if self.config["plan"]["method"] != "njobs":
             return script
@@ -64,12 +71,11 @@ class PpoAtari(Package):
         """milabench calls this just before it starts each process."""
         with contextlib.suppress(RuntimeError):  # No loop runs in a dry run.
             monitor.ProcessMonitor.watch(self, asyncio.get_running_loop())
-        return super().full_env(env or {}) | entries.own_gpu(self.config, get_gpu_info()["gpus"])
+        return super().full_env(env or {}) | entries.own_gpu(self.config, _gpus())
 
     def own_variables(self) -> Any:
-        gpus = list(get_gpu_info()["gpus"].values())
         run_folder = self.logdir if self.phase == "run" else None
-        return entries.launch_variables(self.config, option, super().argv, gpus, run_folder)
+        return entries.launch_variables(self.config, option, super().argv, _gpus(), run_folder)
 
     @contextlib.asynccontextmanager
     async def _noted(self, phase: str) -> Any:
@@ -88,6 +94,13 @@ class PpoAtari(Package):
     def _check_last_process(self, name: str) -> None:
         if status := self.processes[-1].wait():
             raise installing.InstallError(f"{name} ended with status {status}: see its output")
+
+
+class NotInstalled(commands.CmdCommand):
+    """Fails with one line, where milabench would show tracebacks for the missing voir."""
+
+    def __init__(self, pack: Package, problem: str) -> None:
+        super().__init__(pack, "sh", "-c", 'echo "$PROBLEM" >&2; exit 1', env={"PROBLEM": problem})
 
 
 class Torchrun(commands.WrapperCommand):

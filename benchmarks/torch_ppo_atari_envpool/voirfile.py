@@ -1,4 +1,4 @@
-"""Connects main.py to voir. voir cannot read postponed annotations, so they stay off here."""
+"""Gives voir our options. voir cannot read postponed annotations, so they stay off here."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,13 +7,10 @@ from voir import configurable
 from voir.instruments import dash
 
 from ppo_atari.config.config import VoirOptions
-from ppo_atari.training.voir_events import attach
 
 
 @configurable
 def instrument_main(overseer: Any, options: VoirOptions) -> Iterator[Any]:
     if options.dash:
         overseer.require(dash)
-    yield overseer.phases.load_script
-    with attach(overseer.log, options):
-        yield overseer.phases.run_script
+    yield overseer.phases.run_script

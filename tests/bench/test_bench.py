@@ -1,3 +1,4 @@
+import json
 import os
 import platform
 import re
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 import ppo_atari
+import pretend_node
 from ppo_atari.bench.workloads import find_workload, read_workload, workload_changes
 from ppo_atari.config import Config, command_line
 from ppo_atari.errors import RunFailed
@@ -72,8 +74,8 @@ def test_make_single_without_milabench_emits_what_milabench_needs(run, spawn):
     assert events_in(log_of(0), "stop") == events_in(log_of(0), "error") == []
     assert "Running without milabench" in said
     least = 33 * 16 / result_in(RUN / NAME / "D0")["limit"]["steps_per_second"]
-    assert f"the run needs at least {timedelta(seconds=round(least))}" in said
-    assert re.search(r"That is \d+% of the hardware's limit", said)
+    assert f"the run would take {timedelta(seconds=round(least))}" in said
+    assert "The run is sound" in said
     assert re.search(r"Self-check +passed before and after", run("report", RUN).out)
     assert "over 1 game" in run("eval", RUN, "--episodes=1", "--max-episode-steps=5").out
     assert not list((RUN / NAME / "D0").glob("checkpoint*"))
@@ -112,11 +114,22 @@ def test_an_entrys_voir_options_and_variables_apply_and_the_log_holds_the_flags_
         ("--envs-per-cpu 2", {"num_envs": [128, None], "envs_per_cpu": [None, 2]}),
         ("--minibatch-size 64", {"num_minibatches": [16, None], "minibatch_size": [256, 64]}),
         ("--no-compile", {"compile": [True, False]}),
+        ("--engine reference", {"engine": ["fast", "reference"]}),
+        ("--cudagraphs --cpus 2", {"cpus": [None, 2], "cudagraphs": [False, True]}),
+        ("--device cpu", {}),
     ],
 )
 def test_what_counts_as_a_change_of_a_named_workload(typed, changes):
     own = find_workload(Path("compiled"), None).argv
     assert workload_changes(LauncherInfo(typed_flags=typed.split(), workload_flags=own)) == changes
+
+
+@pytest.mark.parametrize(
+    ("typed", "is_changed"), [("--device cpu", True), ("--no-cuda", True), ("--device cuda", False)]
+)
+def test_the_cpu_in_place_of_a_nodes_gpu_is_a_change(typed, is_changed):
+    launcher = LauncherInfo(gpu_assigned=True, typed_flags=typed.split(), workload_flags=[])
+    assert workload_changes(launcher) == ({"device": ["gpu", "cpu"]} if is_changed else {})
 
 
 @pytest.mark.parametrize(
@@ -273,21 +286,41 @@ def test_the_wait_for_siblings_counts_from_the_last_arrival(monkeypatch):
             stops[0].watchers[0]()
 
 
+def test_a_sibling_that_computes_before_it_is_warm_has_not_stalled(spawn, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(launcher, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    searching = spawn("sh", "-c", "while :; do :; done")
+    sibling = psutil.Process(searching.popen.pid)
+    stop = StopRequest()
+    with join_siblings(LauncherInfo("0", ["0", "1"], "meeting"), stop, 60):
+        Path("meeting/1.json").write_text(json.dumps({"pid": sibling.pid, "stage": 0}))
+        (watch,) = stop.watchers
+        watch()
+        searching.until(lambda: sum(sibling.cpu_times()[:2]) > 1)
+        sibling.suspend()
+        now[0] += 600
+        watch()
+        now[0] += 61
+        with pytest.raises(RunFailed, match="has stalled"):
+            watch()
+
+
 def test_an_empty_list_of_visible_gpus_means_none(spawn, monkeypatch):
-    monkeypatch.delenv("MILABENCH_GPU_ARCH")
+    pretend_node.describe(monkeypatch, {pretend_node.ANY_HOST: [{"uuid": "GPU-a"}]})
     script = "from ppo_atari.host.gpus import list_gpus; print(len(list_gpus()[1]))"
-    for visible, count in (("", "0"), ("1", "1")):
-        monkeypatch.setenv("STAND_IN_GPUS", visible)
+    for visible, count in (("", "0"), ("0", "1")):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert spawn(sys.executable, "-c", script).succeeds().strip() == count
 
 
 def test_gpus_that_are_not_numbered_from_zero(run, spawn, monkeypatch):
-    monkeypatch.setenv("STAND_IN_GPUS", "1,2")
-    monkeypatch.delenv("MILABENCH_GPU_ARCH")
-    spawn(*PPO_ATARI, *BENCH, *words(SHORT)).succeeds()
-    report = strict(run("report", RUN, "--json").out)
-    assert [process["label"] for process in report["processes"]] == ["D1", "D2"]
-    assert report["peak_memory"] == 1002
+    gpus = [{"uuid": f"GPU-{letter}"} for letter in "abcd"]
+    pretend_node.describe(monkeypatch, {pretend_node.ANY_HOST: gpus})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3")
+    spawn(*PPO_ATARI, *BENCH, *words(SHORT, device=None)).succeeds()
+    processes = strict(run("report", RUN, "--json").out)["processes"]
+    assert [process["label"] for process in processes] == ["D1", "D3"]
+    assert [process["gpus"][0]["uuid"] for process in processes] == ["c", "a"]  # CUDA's 1 and 3.
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name)

@@ -3,15 +3,17 @@
 import importlib
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import stand_in_nvml
 from ppo_atari import Config
 from ppo_atari.bench.processes import commands_for, find_gpus
 from ppo_atari.bench.workloads import find_workload
 from ppo_atari.errors import Refused
-from ppo_atari.runtime.device import MIOPEN_FOLDERS, torch_settings
+from ppo_atari.runtime.device import MIOPEN_FOLDERS, convolution_precision, torch_settings
 from ppo_atari.runtime.launcher import read_launcher
 from support import strict
 
@@ -19,25 +21,40 @@ VOIR = importlib.import_module("voir.instruments.gpu")
 CUDA, ROCR, HIP = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "ROCR", "HIP"))
 
 
+def selections():
+    """The variables by which each process of `bench` gets its GPU."""
+    commands = commands_for(find_workload(None, None), [], find_gpus(None, Config()), Path())
+    return [
+        {name: value for name, value in command.environment.items() if "VISIBLE" in name}
+        for command in commands
+    ]
+
+
 @pytest.mark.parametrize(
-    ("arch", "listed", "given", "expected"),
+    ("given", "expected"),
+    [("GPU-b,GPU-c", ["GPU-b", "GPU-c"]), ("0,2", ["0", "2"]), (None, ["GPU-a", "GPU-b", "GPU-c"])],
+)
+def test_a_process_sees_the_nvidia_gpu_that_was_named(monkeypatch, given, expected):
+    monkeypatch.setenv("MILABENCH_GPU_ARCH", "cuda")
+    monkeypatch.setattr(VOIR, "DEVICESMI", None)  # voir keeps its first backend.
+    monkeypatch.setenv(CUDA, given) if given else monkeypatch.delenv(CUDA, raising=False)
+    with stand_in_nvml.installed(*(stand_in_nvml.Gpu(f"GPU-{letter}") for letter in "abc")):
+        assert selections() == [{CUDA: name} for name in expected]
+
+
+@pytest.mark.parametrize(
+    ("listed", "given", "expected"),
     [
-        ("cuda", [2, 5], {CUDA: "GPU-2,GPU-5"}, [{CUDA: "GPU-2"}, {CUDA: "GPU-5"}]),
-        ("cuda", [2, 5], {CUDA: "2,5"}, [{CUDA: "2"}, {CUDA: "5"}]),
-        ("cuda", [0], {}, [{CUDA: "GPU-0"}]),
-        ("rocm", range(8), {HIP: "2,3"}, [{ROCR: "2", HIP: "0"}, {ROCR: "3", HIP: "0"}]),
-        ("rocm", [4, 6], {ROCR: "4,6", HIP: "1"}, [{ROCR: "6", HIP: "0"}]),
+        (range(8), {HIP: "2,3"}, [{ROCR: "2", HIP: "0"}, {ROCR: "3", HIP: "0"}]),
+        ([4, 6], {ROCR: "4,6", HIP: "1"}, [{ROCR: "6", HIP: "0"}]),
     ],
 )
-def test_a_process_sees_the_gpu_that_was_named(monkeypatch, arch, listed, given, expected):
-    key, variable = ("GPU-{}".format, CUDA) if arch == "cuda" else (int, ROCR)
-    gpus = {key(n): {"device": n, "selection_variable": variable} for n in listed}
-    monkeypatch.setattr(VOIR, "get_gpu_info", lambda _: {"arch": arch, "gpus": gpus})
+def test_a_process_sees_the_amd_gpu_that_was_named(monkeypatch, listed, given, expected):
+    gpus = {number: {"device": number, "selection_variable": ROCR} for number in listed}
+    monkeypatch.setattr(VOIR, "get_gpu_info", lambda _: {"arch": "rocm", "gpus": gpus})
     for name in (CUDA, ROCR, HIP):
         monkeypatch.setenv(name, given[name]) if name in given else monkeypatch.delenv(name, False)
-    commands = commands_for(find_workload(None, None), [], find_gpus(None, Config()), Path())
-    found = [{x: y for x, y in one.environment.items() if "VISIBLE" in x} for one in commands]
-    assert found == expected
+    assert selections() == expected
 
 
 def test_a_node_whose_gpus_cannot_be_listed_leaves_a_run_that_says_why(run, monkeypatch):
@@ -59,6 +76,23 @@ def test_miopen_gets_a_local_database_unless_the_user_chose_one(monkeypatch):
     with torch_settings(Config(), torch.device("cpu"), 1):
         assert (Path(os.environ[database]).is_dir(), os.environ[kernels]) == (True, "chosen")
     assert database not in os.environ
+
+
+@pytest.mark.parametrize(("hip", "searches"), [(None, True), ("6.4", False)])
+def test_miopen_is_never_asked_for_an_exhaustive_search(monkeypatch, hip, searches):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with torch_settings(Config(torch_deterministic=False), torch.device("cpu"), 1):
+        cudnn = torch.backends.cudnn
+        assert (cudnn.benchmark, cudnn.deterministic) == (searches, False)
+
+
+@pytest.mark.parametrize(
+    ("hip", "major", "expected"), [(None, 9, "tf32"), (None, 7, "fp32"), ("6.4", 9, "fp32")]
+)
+def test_convolutions_have_tf32_only_on_nvidias_ampere_and_later(monkeypatch, hip, major, expected):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
+    assert convolution_precision(torch.device("cuda"), "tf32") == expected
 
 
 def test_a_world_size_without_a_rank_takes_sruns_or_is_refused():

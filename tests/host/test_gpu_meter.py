@@ -12,12 +12,16 @@ from scenarios import SIMULATED, TOY
 from support import result_in, strict
 
 
-def metered(uuid="1", **options):
-    with stand_in_nvml.installed(**options), closing(Sensors(uuid)) as sensors:
-        meter = GpuMeter(sensors, uuid)
-        with meter.measuring():
-            pass
-        return meter.mean_watts, meter.health()
+def metered(uuid="1", lacks=(), unsupported=(), lost=False, **sickness):
+    gpu = stand_in_nvml.Gpu(**sickness)
+    with stand_in_nvml.installed(gpu, lacks=lacks, unsupported=unsupported, lost=lost) as library:
+        with closing(Sensors(uuid)) as sensors:
+            meter = GpuMeter(sensors, uuid)
+            with meter.measuring():
+                pass
+            readings = meter.mean_watts, meter.health()
+        assert library.users == 0
+    return readings
 
 
 @pytest.mark.parametrize("lacks", [(), ("CurrentClocksEventReasons",)], ids=["new", "old driver"])
@@ -77,7 +81,8 @@ def probe_with_an_error(flags):
     with stand_in_nvml.installed() as library:
 
         def probe(*_):
-            library._first_errors[1] = library._errors[1] = 1
+            (gpu,) = library.gpus
+            gpu.errors_at_start[1] = gpu.errors[1] = 1
             return Limit(1, 1, 1)
 
         with patch("ppo_atari.training.limit.measure", probe):
@@ -91,7 +96,7 @@ def test_errors_during_the_probe_count(simulator):
 
 
 def train_with_sensors(flags, stop_after=None, **options):
-    with stand_in_nvml.installed(**options):
+    with stand_in_nvml.installed(stand_in_nvml.Gpu(**options)):
         return scenarios.train(flags, stop_after=stop_after, toys=2).result
 
 

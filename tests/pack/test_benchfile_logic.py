@@ -137,12 +137,18 @@ def test_a_nodes_command_carries_its_directory_and_variables(spawn, monkeypatch,
 
 @pytest.mark.parametrize(
     ("typed", "keeps_its_name"),
-    [("", True), ("--env-id breakout --seed 2", True), ("--env-id Pong-v5", False), ("--x", False)],
+    [
+        ("", True),
+        ("--env-id breakout --seed 2", True),
+        ("--env-id Pong-v5", False),
+        ("--device cpu", False),
+        ("--x", False),
+    ],
 )
 def test_a_changed_workload_has_another_name_and_no_weight(monkeypatch, typed, keeps_its_name):
     monkeypatch.setenv("PPO_ATARI_ARGS", typed)
     entry = ENTRY | {"weight": 1, "dirs": {"venv": sys.prefix}}
-    named = entries.named_for_its_flags(entry, ["--env-id", "Breakout-v5"])
+    named = entries.named_for_its_flags(entry, ["--env-id", "Breakout-v5"], has_gpus=True)
     assert (named["name"] == "ppo", named["weight"]) == (keeps_its_name, keeps_its_name)
 
 

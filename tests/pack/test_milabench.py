@@ -3,18 +3,17 @@
 import os
 import re
 import shlex
-import shutil
 import signal
 import socket
 from pathlib import Path
 
 import pytest
 
-from children import executed
 from folders import data_file, gpu_reading, steady
 from ppo_atari.util.files import PACK
 from support import (
     ENDLESS,
+    MILABENCH,
     ROOT,
     SHORT,
     SMALL,
@@ -26,31 +25,15 @@ from support import (
     words,
 )
 
-pytestmark = [pytest.mark.milabench, pytest.mark.xdist_group("milabench")]
+pytestmark = [
+    pytest.mark.milabench,
+    pytest.mark.xdist_group("milabench"),
+    pytest.mark.usefixtures("through_milabench"),
+]
 
 NAME = "torch_ppo_atari_envpool"
-MILABENCH = os.path.abspath(shutil.which(os.environ.get("MILABENCH", "")) or "")  # noqa: PTH100
 QUICK = [*words(SHORT), "--no-probe"]
 COLUMNS = ("fail", "n", "perf", "sem%", "std%", "peak_memory", "score")
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    """Installed with `--base .`, from a copy of the pack alone."""
-    folder = tmp_path_factory.mktemp("base")
-    pack = shutil.copytree(PACK, folder / "benchmarks" / NAME)
-    install = [MILABENCH, "install", "--config", pack / "dev.yaml", "--base", "."]
-    environment = os.environ | {"MILABENCH_GPU_ARCH": "cpu"}
-    executed(install, folder / "install.log", cwd=folder, env=environment).succeeds(1800)
-    return folder
-
-
-@pytest.fixture(autouse=True)
-def surroundings(clean_surroundings, base, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(STAND_INS))
-    monkeypatch.setenv("MILABENCH", MILABENCH)
-    monkeypatch.setenv("MILABENCH_BASE", str(base))
-    monkeypatch.setenv("COLUMNS", "200")
 
 
 @pytest.fixture
@@ -92,6 +75,7 @@ def test_make_single(spawn, base, where, tmp_path):
     flags = shlex.join([*QUICK, "--output-dir", str(tmp_path / "my out"), "--run-name", where])
     said = spawn("make", "single", f"ARGS={flags}", cwd=place).succeeds()
     assert f"Running through {MILABENCH}" in said
+    assert said.splitlines()[-1].startswith("Quote the steps/s of this last report.")
     assert "--no-probe" in (
         command := events_in(base / f"runs/{where}/{NAME}.D0.data", "start")[0]["command"]
     )
@@ -174,18 +158,33 @@ def test_a_signal_is_a_failure(milabench_run, row, folder, whom, number):
     assert row(folder)["fail"] == 1
 
 
-@pytest.mark.two_cpus
-def test_two_gpus_get_a_slice_each(milabench_run, row, folder, monkeypatch):
-    monkeypatch.setenv("STAND_IN_GPUS", "1,2")
-    monkeypatch.setenv("MILABENCH_GPU_ARCH", "standin")
-    # The stand-ins have an eighth of their memory in use, which the usual validation would note.
-    said = milabench_run(
-        ROOT / "dev.yaml", [*QUICK, "--num-iterations=12"], "--validations", "all"
-    ).succeeds()
-    assert "below threshold" not in said
-    found = row(folder)
-    first, second = (set(process["cpus"]) for process in found["processes"])
-    assert (found["fail"], found["n"], len(first), first & second) == (0, 2, len(second), set())
+@pytest.mark.parametrize("place", [ROOT, PACK], ids=["root", "pack"])
+def test_the_line_that_ends_make_install_makes_the_readmes_commands_work(spawn, monkeypatch, place):
+    export = spawn("make", "install", cwd=place).succeeds(1800).splitlines()[-1]
+    monkeypatch.delenv("MILABENCH_BASE")
+    monkeypatch.setenv("PATH", f"{Path(MILABENCH).parent}:/usr/bin:/bin")
+    monkeypatch.setenv("PPO_ATARI_ARGS", shlex.join(QUICK))
+    (command,) = re.findall(r"(?m)^milabench run [^#\n]*", (ROOT / "README.md").read_text())
+    said = spawn("sh", "-c", f"{export} && {command}", cwd=place).succeeds()
+    run_folder = re.search(r"Reports directory: (.*)", said)[1]
+    assert "steps/s" in spawn("sh", "-c", f"{export} && ppo-atari report {run_folder}").succeeds()
+    assert not (PACK / "base").exists()
+
+
+def test_a_base_in_which_nothing_is_installed_gets_one_line(milabench_run, monkeypatch, tmp_path):
+    monkeypatch.setenv("MILABENCH_BASE", str(tmp_path / "empty"))
+    child = milabench_run(PACK / "dev.yaml", [])
+    assert child.wait() != 0
+    assert child.output.count(f"error: {NAME} is not installed in {tmp_path}/empty") == 1
+    assert "Traceback" not in child.output
+
+
+def test_contention_is_warned_of_in_milabenchs_own_output(milabench_run, spawn, monkeypatch):
+    for cpu in os.sched_getaffinity(0):
+        spawn("taskset", "--cpu-list", cpu, "sh", "-c", "while :; do :; done")
+    monkeypatch.setenv("STAND_IN_TICK", "1e-3")  # So that the run lasts over a second.
+    said = milabench_run(ROOT / "dev.yaml", [*QUICK, "--num-iterations=60"]).succeeds()
+    assert "warning: this rate may not be the machine's: the CPUs were contended" in said
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def test_milabenchs_columns_of_an_old_run(report):
     expected = {"fail": 1, "n": 2, "perf": 120, "std%": 11.785, "sem%": 5.270, "peak_memory": 900}
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-3)
     assert found["score"] == (110 + 135) / 2
-    assert (found["workload"]["num_envs"], found["frames_per_second"]) == (128, 480)
+    assert found["workload"]["num_envs"] == 128
     assert "median GPU load was 8%" in found["bottleneck"]
 
 
@@ -48,6 +48,31 @@ def test_the_bottleneck_and_the_share_of_the_limit(run):
     assert "The bottleneck is emulation, with 60% of the time: more or faster CPUs" in said
     assert "25% of the hardware's limit" in said
     assert "Warning" not in said
+
+
+def test_a_limit_that_the_run_has_beaten_is_not_shown(run, report):
+    limit = {"steps_per_second": 67, "emulator_steps_per_second": 900, "gflops": 150}
+    folder = output_folder("a", steady(100), status="ok", limit=limit, flop_per_step=3e8)
+    assert "limit" not in run("report", folder).out.lower()
+    assert (report(folder)["limit"], report(folder)["arithmetic"]["share"]) == (None, None)
+
+
+def test_frames_are_four_times_the_steps_also_with_a_pause(report):
+    found = report(output_folder("a", [*steady(100), 10], status="ok"))
+    assert found["frames_per_second"] == 4 * found["steps_per_second"]
+
+
+@pytest.mark.parametrize(
+    "amd",
+    [{"resources": {"convolution_precision": "fp32"}}, {"versions": {"torch": "2.13.0+rocm7.1"}}],
+    ids=["stored", "from 0.1.0"],
+)
+def test_tf32_without_tf32_convolutions_is_called_so(run, amd):
+    h100 = node("a", gpus=1, config={"precision": "tf32"})
+    mi300 = node("b", gpus=1, config={"precision": "tf32"}, **amd)
+    assert "convolutions in fp32" not in run("report", h100, "--short").out
+    assert "tf32 with convolutions in fp32" in run("report", mi300, "--short").out
+    assert "A ran tf32; B ran tf32 with convolutions in fp32" in run("compare", h100, mi300).out
 
 
 def on_a_gpu(shares, busy, ranks=(), **config):

@@ -77,11 +77,11 @@ def test_a_driver_that_is_too_old_is_named_with_both_versions(chosen, monkeypatc
 def test_bench_measures_every_gpu_or_refuses(
     chosen, monkeypatch, tmp_path, listed, seen, job, processes, expected
 ):
-    variable = {"selection_variable": "CUDA_VISIBLE_DEVICES"}
-    gpus = [variable | {"device": n, "key": str(n)} for n in range(listed)]
-    monkeypatch.setattr("ppo_atari.bench.processes.list_gpus", lambda: ("cuda", gpus))
-    monkeypatch.setattr("os.environ", job)
-    commands = commands_for(find_workload(None, None), [], find_gpus(processes, Config()), tmp_path)
+    monkeypatch.setattr("voir.instruments.gpu.DEVICESMI", None)  # voir keeps its first backend.
+    monkeypatch.setattr("os.environ", job | {"MILABENCH_GPU_ARCH": "cuda" if listed else "cpu"})
+    with stand_in_nvml.installed(*(stand_in_nvml.Gpu(f"GPU-{n}") for n in range(listed))):
+        gpus = find_gpus(processes, Config())
+        commands = commands_for(find_workload(None, None), [], gpus, tmp_path)
     for command, start in zip(commands, expected, strict=True):
         assert chosen(seen, job | command.environment).startswith(start)
 

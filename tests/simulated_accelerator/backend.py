@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils._device import _device_constructors
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-import ppo_atari.runtime.device
+from ppo_atari.runtime import device as devices
 
 from . import arithmetic, copies, graphs, streams
 from .tensors import NAME, DeviceTensor, aten, uninitialised
@@ -16,8 +16,8 @@ MEMORY_BYTES = 80 << 30
 _libraries = []  # Their kernels last as long as they do.
 
 
-def install():
-    _setup_privateuseone_for_python_backend(NAME, _device_module())
+def install(uuids=("0", "1")):
+    _setup_privateuseone_for_python_backend(NAME, _device_module(uuids))
     _register_factories()
     _register_autocast()
     # On CUDA autograd's thread takes the stream, and the capture, of the forward pass.
@@ -34,20 +34,20 @@ def install():
     torch.cuda.Stream, torch.cuda.stream = streams.Stream, streams.on_stream
     torch.cuda.CUDAGraph, torch.cuda.graph = graphs.Graph, graphs.capture
 
-    ppo_atari.runtime.device.has_graphs = lambda device: device.type == NAME
+    devices.has_graphs = lambda device: device.type == NAME
 
 
-def _device_module():
+def _device_module(uuids):
     return SimpleNamespace(
-        is_available=lambda: True,
+        is_available=lambda: bool(uuids),
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
         manual_seed_all=lambda seed: None,
-        device_count=lambda: streams.DEVICES,
+        device_count=lambda: len(uuids),
         current_device=lambda: streams.thread.device,
         get_amp_supported_dtype=lambda: [torch.bfloat16],
         get_device_name=lambda device: "simulated accelerator",
-        get_device_properties=lambda device: SimpleNamespace(uuid=streams.index_of(device)),
+        get_device_properties=lambda device: SimpleNamespace(uuid=uuids[streams.index_of(device)]),
         mem_get_info=lambda device: (MEMORY_BYTES, MEMORY_BYTES),
     )
 

@@ -11,7 +11,7 @@ from ppo_atari import Config, RunFailed
 from ppo_atari.host import limits
 from ppo_atari.host.cpus import LoadMeter, find_budget
 from ppo_atari.networks.base import Costs
-from ppo_atari.results.records import RunCounters
+from ppo_atari.results.records import Contention, Limit, RunCounters
 from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop
@@ -105,7 +105,7 @@ def test_settings_that_leave_nothing_to_measure_are_refused(refused, length):
 
 def test_max_seconds_ends_a_run_and_it_says_how_many_rates_it_has(run):
     said = run("train", *words(ENDLESS, max_seconds=1e-6, warmup_iterations=0)).out
-    assert "from 1 rate," in said
+    assert "over 1 measured iteration," in said
     assert "0 rates" in run("train", *words(ENDLESS, max_seconds=1e-6), status=1).err
 
 
@@ -138,6 +138,35 @@ def test_busy_neighbours_are_noticed(spawn, clock):
     neighbour.until(lambda: used().user > 0.2 * len(budget.cpus))
     clock.skip(1)
     assert meter.read().contended
+
+
+@pytest.mark.parametrize(("busy", "contended"), [((8, 10, 12, 14), False), ((4, 6), True)])
+def test_offline_cpus_do_not_shift_a_siblings_load_onto_ours(tmp_path, clock, busy, contended):
+    def write_counts(ticks):
+        lines = [f"cpu{cpu} {ticks * (cpu in busy)} 0 0 0 0 0 0 0 0 0" for cpu in range(0, 16, 2)]
+        (tmp_path / "proc/stat").write_text("\n".join(["cpu  0 0 0 0 0 0 0 0", *lines, "ctxt 9"]))
+
+    (tmp_path / "proc").mkdir()
+    write_counts(0)
+    meter = LoadMeter(find_budget(mask=[0, 2, 4, 6], root=tmp_path), tmp_path)
+    write_counts(1000)
+    clock.skip(10)
+    assert meter.read().contended == contended
+
+
+@pytest.mark.toy_atari
+def test_a_contended_run_warns_and_derives_nothing_from_its_probe(run, monkeypatch):
+    busy = Contention(cpus_used_by_others=1.5, contended=True, throttled_share=0)
+    monkeypatch.setattr(LoadMeter, "read", lambda _: busy)
+    monkeypatch.setattr(limit, "measure", lambda *_: Limit(1e9, 1e9, 1))
+    said = run("train", *words(SHORT, output_dir="out"), "--probe")
+    assert "disturbed the probe" in said.err
+    assert "may not be the machine's: the CPUs were contended" in said.err
+    assert "would take" not in said.out
+    report = run("report", "out", "--short").out
+    assert report.startswith("The run is inconclusive")
+    assert "limit" not in report
+    assert "would help" not in report
 
 
 def test_throttling_is_noticed(monkeypatch):

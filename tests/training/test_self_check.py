@@ -163,6 +163,14 @@ def test_a_dead_sm_fails_in_every_precision(simulator, precision, where):
         simulator(check, flags, f"a dead SM{where}")
 
 
+@pytest.mark.parametrize("parts", [128, 256])
+def test_partial_sums_in_bfloat16_pass_with_room_to_spare(simulator, parts):
+    flags = SIMULATED | {"precision": "bf16", "num_steps": 384, "num_minibatches": 1}
+    errors = simulator(errors_of_one_check, flags, f"{parts} partial sums", (1, 36, 36))
+    of_weights = [errors[f"worst element of the weight's gradient of conv{n}"] for n in (1, 2, 3)]
+    assert max(of_weights) < 0.6
+
+
 def test_a_convolution_must_repeat_its_bits(simulator):
     with pytest.raises(RunFailed, match="repeated bits of the output of conv"):
         simulator(check_with_all_its_passes, SIMULATED, "a flipped low bit")

@@ -14,8 +14,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.host.cpus import unbound
 from ppo_atari.results.human_scores import Evaluation
 from ppo_atari.results.records import Iteration, Result
-from ppo_atari.runtime.launcher import read_launcher
-from ppo_atari.training.state import Observer
+from ppo_atari.runtime.launcher import Process, read_launcher
 
 if TYPE_CHECKING:
     from gymnasium.vector import VectorEnv
@@ -48,12 +47,8 @@ def train(
         if config.network == "resnet":
             raise Refused("--network resnet contradicts network=: drop one of them")
         config = dataclasses.replace(config, network="custom")
-    try:
-        with unbound():
-            return _train(config, envs, on_iteration, network)
-    except _CallbackFailed as failure:
-        error = failure.error
-    raise error
+    with unbound():
+        return _train(config, envs, on_iteration, network)
 
 
 def evaluate(
@@ -109,33 +104,23 @@ def _train(
     network: "NetworkFactory | None",
 ) -> Result:
     from ppo_atari.envs.vector import VectorEnvFactory
-    from ppo_atari.training import run
+    from ppo_atari.training.folder import open_run
+    from ppo_atari.training.run import start_training
 
-    request = run.TrainingRequest(config, read_launcher(), custom_network=network)
-    request.observers = [_Callback(on_iteration)] if on_iteration else []
+    launcher = read_launcher()
+    custom_envs = None
     if envs is not None:
-        request.custom_envs = VectorEnvFactory(envs)
-        request.config = _for_custom_envs(config, envs)
-    return run.train(request)
-
-
-class _CallbackFailed(Exception):
-    """Carries the caller's error through our own handlers, which would take it for one of ours."""
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__(f"on_iteration raised {error!r}")
-        self.error = error
-
-
-class _Callback(Observer):
-    def __init__(self, on_iteration: Callable[[Iteration], object]) -> None:
-        self._on_iteration = on_iteration
-
-    def iteration(self, iteration: Iteration) -> None:
-        try:
-            self._on_iteration(iteration)
-        except Exception as error:
-            raise _CallbackFailed(error) from error
+        custom_envs = VectorEnvFactory(envs)
+        config = _for_custom_envs(config, envs)
+    with open_run(config, launcher) as folder:
+        if folder.finished:
+            path = folder.config.output_dir if launcher.rank == 0 else None
+            return folder.finished.exported(path and path.absolute())
+        with start_training(folder, Process(launcher), custom_envs, network) as run:
+            for iteration in run:
+                if on_iteration and launcher.rank == 0:
+                    on_iteration(iteration)
+        return run.result.exported(run.folder)
 
 
 def _for_custom_envs(config: Config, envs: "VectorEnv[Any, Any, Any]") -> Config:

@@ -40,26 +40,34 @@ _ELSEWHERE = {
 _TRAINING_COMMANDS = ("train", "bench", "sweep")
 
 
+Command = Callable[[Sequence[str]], None]
+
+
 def main(words: Sequence[str] | None = None) -> None:
-    status = run(sys.argv[1:] if words is None else words)
+    sys.exit(run(sys.argv[1:] if words is None else words))
+
+
+def run(words: Sequence[str]) -> int:
+    """Run the subcommand that the words name, and return its exit status."""
+    trains = bool(words) and words[0] in _TRAINING_COMMANDS
+    with guarded_console(output_is_only_progress=trains), unbound():
+        return _exit_status_of(_dispatch, words)
+
+
+def run_script(command: Command, words: Sequence[str]) -> None:
+    """Run main.py as a subcommand is run: an error becomes one line and an exit status."""
+    with guarded_console(output_is_only_progress=True), unbound():
+        status = _exit_status_of(command, words)
     if status:  # voir logs even exit(0) as an error.
         sys.exit(status)
 
 
-def run(words: Sequence[str]) -> int:
-    with (
-        guarded_console(output_is_only_progress=bool(words) and words[0] in _TRAINING_COMMANDS),
-        unbound(),
-    ):
-        return _run_guarded(words)
-
-
-def _run_guarded(words: Sequence[str]) -> int:
+def _exit_status_of(command: Command, words: Sequence[str]) -> int:
     handler = _Messages()
     logging.getLogger(__package__).setLevel(logging.INFO)
     logging.getLogger(__package__).addHandler(handler)
     try:
-        _dispatch(words)
+        command(words)
         sys.stdout.flush()
         return 0
     except VerdictFailed as error:

@@ -37,3 +37,7 @@ class Interrupted(Exception):
 
 class VerdictFailed(RunFailed):
     """The command has printed why, and its output must end there."""
+
+
+def is_an_interruption(error: BaseException) -> bool:
+    return isinstance(error, Interrupted | KeyboardInterrupt | SystemExit)

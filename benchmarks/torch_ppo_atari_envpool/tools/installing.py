@@ -6,6 +6,7 @@ import hashlib
 import os
 import platform
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -111,6 +112,14 @@ class Environment:
         if requirements_file:
             install += ["-r", str(PACK / "requirements.in")]
         return [*steps, PipStep([*install, *requirements], {})]
+
+    def add_the_command(self) -> None:
+        """Add `ppo-atari` and its package by hand, since pip cannot install a lone pack."""
+        for site_packages in self.folder.glob("lib/python*/site-packages"):
+            (site_packages / "ppo_atari.pth").write_text(f"{PACK}\n")
+        command = self.folder / "bin" / "ppo-atari"
+        command.write_text(f'#!/bin/sh\nexec {shlex.quote(self.python)} -P -m ppo_atari "$@"\n')
+        command.chmod(0o755)
 
     def installed(self) -> None:
         self._installed_torch = self.torch

@@ -109,11 +109,13 @@ def flags_that_run(own_flags: Sequence[str]) -> list[str]:
     return list(protocol["overridden"](own_flags, [_literal(word) for word in _typed_flags()]))
 
 
-def named_for_its_flags(entry: Entry, own_flags: Sequence[str]) -> dict[str, Any]:
+def named_for_its_flags(entry: Entry, own_flags: Sequence[str], has_gpus: bool) -> dict[str, Any]:
     """If `make ARGS=...` changes the workload, it has another name and no weight in the Score."""
     if not _typed_flags():
         return dict(entry)
-    told = protocol["LauncherInfo"](typed_flags=_typed_flags(), workload_flags=list(own_flags))
+    told = protocol["LauncherInfo"](
+        gpu_assigned=has_gpus, typed_flags=_typed_flags(), workload_flags=list(own_flags)
+    )
     answer = subprocess.run(
         [_python(entry), "-m", "ppo_atari.bench.workloads"],
         cwd=PACK,
@@ -152,6 +154,7 @@ def launch_variables(
 ) -> dict[str, str]:
     """What our process is told. `run_folder` is None in every phase but `run`."""
     told: dict[str, Any] = {
+        "name": protocol["MILABENCH"],
         "gpu_assigned": bool(gpus),
         "listed_gpus": len(gpus),
         "slurm_gpus": protocol["slurm_gpus"](os.environ),
@@ -165,7 +168,8 @@ def launch_variables(
         output = Path(run_folder, ".".join([entry["tag"][0], *repeats])).absolute()
         told["output_dir"] = str(output)
         told["warnings"] = list(run_warnings(entry, option, " ".join(own_flags), gpus))
-        told["variables"] = list(entry.get("env") or ())
+        names = entry.get("env") or ()
+        told["variables"] = [name for name in names if not protocol["selects_a_device"](name)]
         if "device" in entry or entry.get("num_machines", 1) == 1:
             told["launcher_pid"] = os.getpid()
         if "device" in entry:
@@ -178,11 +182,22 @@ def launch_variables(
     return variables
 
 
-def own_gpu(entry: Entry, gpus: Mapping[str, Entry]) -> dict[str, str]:
-    """milabench selects it by NVML's number, which need not be CUDA's."""
-    own = [{**gpu, "key": key} for key, gpu in gpus.items() if gpu["device"] == entry.get("device")]
+def own_gpu(entry: Entry, gpus: Sequence[Entry]) -> dict[str, str]:
+    """Return the variable that gives a process its GPU. milabench's own has NVML's number."""
+    own = [gpu for gpu in gpus if gpu["device"] == entry.get("device")]
     is_cuda = own and own[0].get("selection_variable") == "CUDA_VISIBLE_DEVICES"
     return dict(protocol["only_these"](own, os.environ)) if is_cuda else {}
+
+
+def missing_install(entry: Entry) -> str | None:
+    """Return what to tell a user who runs the benchmark where it has not been installed."""
+    venv = Path(entry["dirs"]["venv"]).absolute()
+    if (venv / "bin" / "voir").exists():
+        return None
+    return (
+        f"error: {entry['name']} is not installed in {venv}: run `make install` with the same "
+        "MILABENCH_BASE, or `milabench install` with the same --base"
+    )
 
 
 def torchrun(entry: Entry, option: Option, addresses: Sequence[str], node_rank: int) -> list[str]:

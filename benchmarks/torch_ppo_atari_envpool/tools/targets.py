@@ -17,6 +17,10 @@ from installing import PACK, Environment, InstallError, check_platform
 
 NAME = "torch_ppo_atari_envpool"
 BENCH_ONLY_FLAGS = ("--base", "--run-name", "--processes", "--repeat")
+WHICH_RATE = (
+    "Quote the steps/s of this last report. milabench's train rate is one iteration's, its perf "
+    "leaves out the slowest and the fastest, and its score adds up the GPUs."
+)
 STOP_SIGNALS = runpy.run_path(str(PACK / "ppo_atari" / "errors.py"))["STOP_SIGNALS"]
 ROOT = PACK.parents[1] if PACK.parent.name == "benchmarks" else PACK.parent
 
@@ -89,7 +93,7 @@ class Alone:
             environment.mark(phase, False)
         project = f"{ROOT}[{extra}]" if extra else str(ROOT)
         for words, variables in environment.pip_steps("-e", project):
-            must("pip", environment.python, "-m", "pip", *words, "--quiet", **variables)
+            must("pip", environment.python, "-m", "pip", *words, **variables)
         environment.installed()
 
     def ensure_extra(self, extra: str) -> None:
@@ -144,7 +148,10 @@ class Milabench:
         self._phase("run", config, f"--run-name={self._name}", *self._repeat, *nodes)
         print(flush=True)
         report = [self.environment.python, "-m", "ppo_atari", "report", "--short", "--check"]
-        return call(*report, self._folder, PYTHONPATH=str(PACK))
+        status = call(*report, self._folder, PYTHONPATH=str(PACK))
+        if status == 0:
+            print(f"\n{WHICH_RATE}")
+        return status
 
     def _phase(self, phase: str, config: Path, *more: str) -> None:
         selection = ["--config", str(config), "--select", PACK.name, "--base", str(self._base)]
@@ -155,6 +162,13 @@ class Milabench:
         self._phase(phase, config)
         if not self.environment.has(phase):
             raise InstallError(f"milabench {phase} failed: see above")
+
+
+def export_line(environment: Environment) -> str:
+    """The environment comes last on the PATH, so that it hides no other Python."""
+    base = shlex.quote(str(base_folder()))
+    commands = shlex.quote(str(environment.folder / "bin"))
+    return f'export MILABENCH_BASE={base} PATH="$PATH":{commands}'
 
 
 def main(target: str, *extras: str) -> int:
@@ -170,6 +184,8 @@ def main(target: str, *extras: str) -> int:
         print(f"Installing into {route.environment.folder}", flush=True)
         route.install()
     if target == "install":
+        print("\nInstalled. Paste this line to use `ppo-atari` and milabench's own commands:")
+        print(export_line(route.environment))
         return 0
     if {"--help", "-h"} & set(typed_flags()):
         return call(route.environment.python, PACK / "main.py", "--help")

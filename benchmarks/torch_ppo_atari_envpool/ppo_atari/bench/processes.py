@@ -21,6 +21,7 @@ from ppo_atari.errors import ERROR_PREFIX, Refused, RunFailed
 from ppo_atari.host.gpus import list_gpus
 from ppo_atari.host.machine import host_name
 from ppo_atari.runtime.launch_protocol import (
+    BENCH,
     LauncherInfo,
     changed_name,
     only_these,
@@ -120,9 +121,6 @@ def run_all(
 # A workload and this machine's GPUs, to the commands that milabench would start for them.
 
 
-LAUNCHER = "ppo-atari bench"
-
-
 class Gpus(NamedTuple):
     chosen: list[dict[str, Any]]
     """voir's facts, for each process. Without GPUs there is only a number."""
@@ -146,7 +144,7 @@ def find_gpus(processes: int | None, config: Config) -> Gpus:
 
 def log_a_failure(workload: NamedWorkload, folder: Path, error: Exception) -> None:
     """Where no process could be started, so that the node's runs still say why."""
-    entry = {"name": workload.name, "tag": [workload.name, "0"], "launcher": LAUNCHER}
+    entry = {"name": workload.name, "tag": [workload.name, "0"], "launcher": BENCH}
     events = {
         "config": entry | {"hostname": host_name()},
         "start": {"command": [], "time": time.time()},
@@ -166,18 +164,8 @@ def commands_for(
     write_json(voir_config, {"options": dataclasses.asdict(workload.voir)})
     argv = [sys.executable, "-m", "voir", "--config", str(voir_config), "main.py"]
     argv += overridden(workload.argv, typed)
-    changes = workload_changes(LauncherInfo(typed_flags=typed, workload_flags=workload.argv))
-    entry = {
-        "name": changed_name(workload.name, changes),
-        "group": workload.group,
-        "weight": 0.0 if changes else workload.weight,
-        "enabled": True,
-        "run_name": folder.name,
-        "launcher": LAUNCHER,
-        "hostname": host_name(),
-        "plan": {"method": "per_gpu" if workload.per_gpu else "njobs"},
-    }
     told = LauncherInfo(
+        name=BENCH,
         gpu_assigned=bool(gpus.chosen[0].get("selection_variable")),
         listed_gpus=gpus.listed,
         slurm_gpus=slurm_gpus(os.environ) if gpus.listed else 0,
@@ -187,8 +175,18 @@ def commands_for(
         workload_flags=workload.argv,
         launcher_pid=os.getpid(),
         variables=list(workload.variables),
-        shows_progress=True,
     )
+    changes = workload_changes(told)
+    entry = {
+        "name": changed_name(workload.name, changes),
+        "group": workload.group,
+        "weight": 0.0 if changes else workload.weight,
+        "enabled": True,
+        "run_name": folder.name,
+        "launcher": BENCH,
+        "hostname": host_name(),
+        "plan": {"method": "per_gpu" if workload.per_gpu else "njobs"},
+    }
 
     def environment(told: LauncherInfo, visible: list[dict[str, Any]]) -> dict[str, str]:
         return workload.variables | only_these(visible, os.environ) | told.as_variables()

@@ -13,6 +13,7 @@ from ppo_atari.config.command_line import TRUTH
 from ppo_atari.config.config import CUSTOM_ENVS, VoirOptions
 from ppo_atari.config.flags import (
     SAME_ON_ALL_RANKS,
+    Affects,
     Needs,
     Role,
     TrainingFlags,
@@ -26,7 +27,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.host.machine import TUNING_VARIABLES
 from ppo_atari.measurements.loading import OUR_NAME, TRAIN
 from ppo_atari.measurements.rows import Measurement
-from ppo_atari.runtime.launch_protocol import LauncherInfo, by_flag
+from ppo_atari.runtime.launch_protocol import LauncherInfo, by_flag, selects_a_device
 from ppo_atari.runtime.launcher import read_launcher
 from ppo_atari.util.files import PACK
 from ppo_atari.util.records import keys_of, parsed, refuse_other_keys, validated
@@ -244,7 +245,7 @@ def workload_like(row: Measurement) -> NamedWorkload:
 
 def _only_tunes(name: str, value: str) -> bool:
     """The run may be a stranger's, and a path could make a library load other code."""
-    is_plain = re.fullmatch(r"[\w,:=+-]*", name + value) and not name.endswith("VISIBLE_DEVICES")
+    is_plain = re.fullmatch(r"[\w,:=+-]*", name + value) and not selects_a_device(name)
     return bool(is_plain) and name.startswith(TUNING_VARIABLES)
 
 
@@ -278,9 +279,12 @@ def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
     if own["env_id"] != running["env_id"]:  # A game has several spellings.
         for flags in (own, running):
             flags["env_id"] = resolve_game(flags["env_id"], quiet=True)
-    # These two set the counts of envs and minibatches, and `compiled` is named for its switch.
-    telling = [*flags_marked(Role.WORKLOAD), "envs_per_cpu", "minibatch_size"]
-    telling += [name for name in flags_marked(Needs.FAST_ENGINE) if name in named]
+    # The last two set the counts of envs and minibatches.
+    telling = [*flags_marked(Role.WORKLOAD, Affects.SPEED), "envs_per_cpu", "minibatch_size"]
+    if launcher.gpu_assigned:  # A figure of the CPUs must not stand under the GPU's name.
+        for flags in (own, running):
+            flags["device"] = "cpu" if flags["device"] == "cpu" or not flags["cuda"] else "gpu"
+        telling.append("device")
     if own["target_return"] is not None:  # The time to a score depends on how it is learnt.
         length = () if own["anneal_lr"] else ("total_timesteps", "num_iterations")
         telling += [name for name in flags_marked(Role.LEARNING) if name not in ("seed", *length)]

@@ -286,6 +286,10 @@ def _section(group: Sequence[Side]) -> Iterator[Block]:
     machines = [_machine(side) for side in group]
     yield Heading(_name(group))
     yield Text(explanation.describe_workload(group[0].first), "quiet")
+    precisions = {side.letter: explanation.describe_precision(side.first) for side in group}
+    if len({side.first.convolution_precision for side in group} - {None}) > 1:
+        each = "; ".join(f"{letter} ran {text}" for letter, text in precisions.items())
+        yield Note(f"The arithmetic differs: {each}.", "inconclusive")
     for side in group[1:]:
         if unlike := workload_differences(group[0], side):
             text = (

@@ -15,6 +15,8 @@ from ppo_atari.config.options import Options
 from ppo_atari.errors import Refused
 from ppo_atari.measurements import explanation
 from ppo_atari.measurements.findings import (
+    BUSY_CPUS,
+    DISTURBANCES,
     Verdict,
     findings_of_run,
     refuse_a_failed_run,
@@ -106,12 +108,17 @@ class Report:
     def document(self, short: bool = False) -> Document:
         first, verdict, dates = self._first, self._verdict, explanation.describe_dates(self._rows)
         checked = f" Its self-check {_outcome(self._check)}." if self._check else ""
-        blocks: list[Block] = [
+        figures: list[Block] = [
             Text(self._rate(), "answer"),
             *(Text(str(x.result.target).capitalize() + ".") for x in self._rows if x.result.target),
             Text(self._limits()),
+        ]
+        judgement: list[Block] = [
             Text(_SOUND[verdict] + checked * (verdict == Verdict.PASS), verdict),
             *(Note(f"Warning: {x.message}.", x.verdict.replace("pass", "")) for x in self.findings),
+        ]
+        blocks: list[Block] = [
+            *(figures + judgement if verdict == Verdict.PASS else judgement + figures),
             Facts(
                 [
                     *self._main_facts(),
@@ -133,6 +140,8 @@ class Report:
         if not (most := mean("steps_per_second")):
             return None
         rate = self._pooled.rate if self._does_all_epochs else None
+        if rate and rate > most:  # Something that the machine could not see slowed the probe.
+            return None
         others = {name: mean(name) for name in ("emulator_steps_per_second", "gflops")}
         return {"steps_per_second": most, **others, "share": rate and rate / most}
 
@@ -166,7 +175,7 @@ class Report:
         return {"rates": rates, "mean": mean, "interval": interval, "confidence": LEVEL}
 
     def _data(self) -> dict[str, Any]:
-        first, pooled, perf = self._first, self._pooled, self._columns.perf
+        first, pooled = self._first, self._pooled
         return to_json(self._columns) | {
             "run": first.run,
             "name": first.name,
@@ -175,7 +184,7 @@ class Report:
             "verdict": self._verdict,
             "warnings": self.findings,
             "steps_per_second": pooled.rate,
-            "frames_per_second": perf and perf * FRAMES_PER_STEP,
+            "frames_per_second": pooled.rate and pooled.rate * FRAMES_PER_STEP,
             "rates": sum(len(row.for_milabench.rates) for row in self._rows),
             "repeats": self._repeats(),
             "phases": pooled.shares,
@@ -218,7 +227,8 @@ class Report:
         return found
 
     def _limits(self) -> str:
-        if not self._pooled.rows:
+        was_disturbed = any(x.kind in (*BUSY_CPUS, *DISTURBANCES) for x in self.findings)
+        if was_disturbed or not self._pooled.rows:  # Its phases then say nothing of the hardware.
             return ""
         share = self._limit and self._limit["share"]
         reached = f"That is {share:.0%} of the hardware's limit. " if share else ""

@@ -46,6 +46,11 @@ class Needs(Enum):
     PPO = auto()
 
 
+class Affects(Enum):
+    SPEED = auto()
+    """The same work takes another time, so rates are kept apart where such a flag differs."""
+
+
 @dataclass(frozen=True)
 class Hides:
     """The flag with this mark settles what the flag of this name would."""
@@ -60,6 +65,7 @@ Local = Annotated[T, Role.LOCAL]
 EnvpoolOnly = Annotated[T, Needs.ENVPOOL]
 FastOnly = Annotated[T, Needs.FAST_ENGINE]
 PpoOnly = Annotated[T, Needs.PPO]
+Speed = Annotated[T, Affects.SPEED]
 
 
 CountOrZero = Annotated[int, Range(0, 10**15)]
@@ -172,21 +178,21 @@ class TrainingFlags(Options):
 
     # How it is computed
 
-    engine: Procedure[Literal["fast", "reference"]] = "fast"
+    engine: Procedure[Speed[Literal["fast", "reference"]]] = "fast"
     """The tuned engine, or the same mathematics in plain PyTorch."""
     device: Local[str | None] = None
     """cpu, cuda, cuda:1, xpu and so on. Left out: torch's accelerator, else the CPU."""
     cuda: Local[bool] = True
     """--no-cuda means --device cpu."""
-    cpus: Local[CpuCount | None] = None
+    cpus: Local[Speed[CpuCount | None]] = None
     """This process's CPU budget. Left out: its share of the affinity, cgroup and Slurm limits."""
-    compile: Local[FastOnly[bool]] = False
+    compile: Local[Speed[FastOnly[bool]]] = False
     """Run the policy and the update step through torch.compile."""
-    cudagraphs: Local[FastOnly[bool]] = False
+    cudagraphs: Local[Speed[FastOnly[bool]]] = False
     """Replay the policy and the update step as CUDA graphs."""
-    torch_deterministic: Local[bool] = True
-    """Keep cuDNN and MIOpen to deterministic kernels. Without it they time theirs and pick."""
-    env_pools: Local[FastOnly[EnvpoolOnly[PoolCount | None]]] = None
+    torch_deterministic: Local[Speed[bool]] = True
+    """Keep cuDNN and MIOpen to deterministic kernels. Without it they pick the fastest."""
+    env_pools: Local[Speed[FastOnly[EnvpoolOnly[PoolCount | None]]]] = None
     """Groups of envs that step together. Left out: from the CPU budget and the other flags."""
     self_check: Local[bool | None] = None
     """Hold the engine to plain PyTorch on the CPU, before and after the measurement. Left out: on

@@ -126,7 +126,7 @@ def _differences(parts: re.Match[str], sticky: float) -> str:
     return "; ".join(found)
 
 
-def find_envs(config: Config, custom: EnvFactory | None) -> tuple[Config, EnvFactory]:
+def find_envs(config: Config, custom: EnvFactory | None = None) -> tuple[Config, EnvFactory]:
     """The config comes back with envpool's own name for its game."""
     if custom:
         return config, custom

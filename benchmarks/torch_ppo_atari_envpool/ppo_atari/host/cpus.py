@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -156,8 +155,8 @@ SHORTEST_WINDOW = 1.0  # The kernel counts in ticks of 10 ms: less than this is 
 class LoadMeter:
     """Measures from its creation to each `read`."""
 
-    def __init__(self, budget: CpuBudget) -> None:
-        self._budget = budget
+    def __init__(self, budget: CpuBudget, root: Path = limits.SYSTEM_ROOT) -> None:
+        self._budget, self._root = budget, root
         self._started = time.perf_counter()
         self._others = self._seconds_of_others()
         self._throttling = limits.throttling()
@@ -181,11 +180,15 @@ class LoadMeter:
 
     def _seconds_of_others(self) -> float:
         """Steal time counts: on a virtual machine the others may be other guests."""
-        times: list[Any] = psutil.cpu_times(percpu=True)
-        ours = [times[cpu] for cpu in self._budget.cpus if cpu < len(times)]
-        return sum(cpu.user + cpu.nice + cpu.system + cpu.steal for cpu in ours) - (
-            time.process_time()
-        )
+        names = {f"cpu{cpu}" for cpu in self._budget.cpus}
+        ticks = 0
+        # psutil's list has no ids and leaves out offline CPUs, so a place in it is not a CPU's id.
+        for line in (self._root / "proc/stat").read_text().splitlines():
+            name, *counts = line.split()
+            if name in names:
+                user, nice, system, _idle, _wait, _irq, _soft_irq, steal = map(int, counts[:8])
+                ticks += user + nice + system + steal
+        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
 # OpenMP's binding variables, which would leave a run with one CPU.

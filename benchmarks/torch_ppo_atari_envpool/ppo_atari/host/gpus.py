@@ -28,7 +28,7 @@ def list_gpus() -> tuple[str, list[dict[str, Any]]]:
         info = get_gpu_info(os.environ.get("MILABENCH_GPU_ARCH"))
     except Exception as error:  # voir raises a plain one if it finds two vendors.
         raise RunFailed(f"the GPUs cannot be listed: {error}") from error
-    gpus = [{**gpu, "key": key} for key, gpu in info["gpus"].items()]
+    gpus = list(info["gpus"].values())
     # torch takes an empty variable to mean no GPU, where voir takes it to mean all of them.
     gpus = [gpu for gpu in gpus if os.environ.get(gpu.get("selection_variable") or "") != ""]
     return info["arch"], _chosen_for_hip(gpus) if info["arch"] == "rocm" else gpus

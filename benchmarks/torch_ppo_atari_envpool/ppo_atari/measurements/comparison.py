@@ -97,6 +97,7 @@ class Side:
             **dict.fromkeys(_SHOWN_OTHERWISE),
             "device": first.result.resources.device or None,
             "cpu_budget": first.result.resources.cpu_budget or None,
+            "convolution_precision": first.convolution_precision,
             "engine": self.engine,
             "launcher": first.launcher,
             "processes": self.pooled.gpus // first.ranks,

@@ -142,12 +142,19 @@ def describe_workload(row: Measurement) -> str:
         counted(work.update_epochs, "epoch"),
         *(as_typed(name, getattr(work, name)) for name in protocol),
         work.network_name,
-        work.precision,
+        describe_precision(row),
         work.target_kl and f"target KL {work.target_kl}",
         row.ranks > 1 and f"{row.ranks} ranks",
         engine and f"engine {engine} on {row.result.resources.device}",
     ]
     return ", ".join(str(part) for part in parts if part)
+
+
+def describe_precision(row: Measurement) -> str:
+    asked = row.flags.precision if row.flags else ""
+    if row.convolution_precision in (None, asked):
+        return asked
+    return f"{asked} with convolutions in {row.convolution_precision}"
 
 
 def describe_machine(row: Measurement, gpus: int) -> str:

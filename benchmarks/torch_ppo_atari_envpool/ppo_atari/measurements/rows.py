@@ -21,7 +21,7 @@ from ppo_atari.measurements import uncertainty
 from ppo_atari.measurements.milabench_log import DataLog, GpuReading, Process
 from ppo_atari.results.output_folder import LoggedGame, LoggedIteration, read_log
 from ppo_atari.results.records import EPISODES_FILE, PHASES, Energy, StoredResult
-from ppo_atari.runtime.launch_protocol import unchanged_name
+from ppo_atari.runtime.launch_protocol import selects_a_device, unchanged_name
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -103,6 +103,16 @@ class Measurement:
         """The GPU's, or the CPU's where that trained."""
         return self.result.machine.accelerator or self.result.machine.cpu
 
+    @property
+    def convolution_precision(self) -> str | None:
+        """Return what the convolutions ran in, which for tf32 depends on the device."""
+        resources = self.result.resources
+        if resources.convolution_precision or not self.flags:
+            return resources.convolution_precision
+        # Release 0.1.0 did not store it.
+        lacks_tf32 = resources.device == "cpu" or "rocm" in self.result.versions.get("torch", "")
+        return "fp32" if self.flags.precision == "tf32" and lacks_tf32 else self.flags.precision
+
     @cached_property
     def hardware(self) -> dict[str, Any]:
         """Whatever was recorded, beside the model. For ranks, the least of their GPUs' facts."""
@@ -119,10 +129,11 @@ class Measurement:
             (x.driver for x in self.result.gpus if x.driver), found.get("driver")
         )
         if self.variables is not None:
-            settings = (
-                x if value is None else f"{x}={value}" for x, value in self.variables.items()
-            )
-            found["env"] = " ".join(sorted(settings)) or "none"
+            settings = [
+                name if value is None else f"{name}={value}"
+                for name, value in self.variables.items()
+            ]
+            found["env"] = describe_env(settings)
         return {name: value for name, value in found.items() if value is not None}
 
     @cached_property
@@ -315,6 +326,12 @@ class Pooled:
 
 def _rate(rows: Sequence[Measurement]) -> float:
     return sum(row.steps for row in rows) / math.fsum(row.seconds for row in rows)
+
+
+def describe_env(settings: Iterable[str]) -> str:
+    """Join a workload's variables, without the one by which milabench gives a process its GPU."""
+    kept = [setting for setting in settings if not selects_a_device(setting.partition("=")[0])]
+    return " ".join(sorted(kept)) or "none"
 
 
 def uuids_in(rows: Iterable[Measurement]) -> set[str]:

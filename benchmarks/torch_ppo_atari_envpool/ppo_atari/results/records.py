@@ -210,6 +210,8 @@ class Resources:
     env_threads: int | None = None
     torch_threads: int | None = None
     device: str
+    convolution_precision: str | None = None
+    """It is fp32 where tf32 was asked for and the device has none for convolutions."""
     world_size: int
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ppo_atari.config import Config
 from ppo_atari.errors import Refused
-from ppo_atari.runtime.launch_protocol import LauncherInfo
+from ppo_atari.runtime.launch_protocol import MILABENCH, LauncherInfo
 from ppo_atari.util.threads import SharedContext
 
 URGENT = -1  # The priority of a stream whose kernels go ahead of an ordinary one's.
@@ -68,17 +68,21 @@ def _own_number(launcher: LauncherInfo, count: int) -> int:
 
 def _refuse_part_of_a_node(launcher: LauncherInfo, count: int) -> None:
     """Its figure would stand under the whole node's name."""
-    choose = "choose with CUDA_VISIBLE_DEVICES or --device"
     if (usable := launcher.listed_gpus or count) < launcher.slurm_gpus:
         who = "voir lists" if launcher.listed_gpus else "torch sees"
         raise Refused(
             f"Slurm assigned {launcher.slurm_gpus} GPUs, but {who} only {usable}: check the "
-            f"node's GPUs and driver, or {choose}"
+            "node's GPUs and driver, or choose with CUDA_VISIBLE_DEVICES or --device"
         )
     if launcher.listed_gpus == 0 and count > 1:
+        advice = f"give --processes {count}"
+        if launcher.name == MILABENCH:
+            advice = (
+                "install the GPUs' monitoring library in milabench's own environment (for NVIDIA, "
+                f"`pip install nvidia-ml-py`), or run `ppo-atari bench --processes {count}`"
+            )
         raise Refused(
-            f"torch sees {count} GPUs, but voir lists none, so only one would be measured: run "
-            f"`ppo-atari bench --processes {count}`, or {choose}"
+            f"torch sees {count} GPUs, but voir lists none, so only one would be measured: {advice}"
         )
 
 
@@ -171,6 +175,15 @@ def free_memory(device: torch.device) -> int | None:
 def _properties(device: torch.device) -> Any:
     lookup = getattr(torch.get_device_module(device), "get_device_properties", None)
     return lookup(device) if lookup else None
+
+
+def convolution_precision(device: torch.device, asked: str) -> str:
+    """Return what convolutions run in. A CPU, MIOpen and GPUs before Ampere have no tf32."""
+    if asked != "tf32":
+        return asked
+    is_before_ampere = device.type == "cuda" and _properties(device).major < 8
+    lacks_tf32 = not is_accelerator(device) or torch.version.hip or is_before_ampere
+    return "fp32" if lacks_tf32 else "tf32"
 
 
 def release_cached_memory(device: torch.device) -> None:
@@ -276,7 +289,9 @@ def _switches(config: Config) -> Switches:
         (backends.cudnn.conv, "fp32_precision"): float32,
         (backends.cudnn.rnn, "fp32_precision"): float32,
         (backends.cudnn, "deterministic"): config.torch_deterministic,
-        (backends.cudnn, "benchmark"): not config.torch_deterministic,
+        # On ROCm this asks for MIOpen's exhaustive search, which can take minutes for one shape.
+        # Without it MIOpen still picks its kernels, by a quick search.
+        (backends.cudnn, "benchmark"): not (config.torch_deterministic or torch.version.hip),
     }
     if torch.xpu.is_available():
         switches[backends.mkldnn, "allow_tf32"] = is_tf32

@@ -1,7 +1,7 @@
 """How a launcher starts a training process, and what it tells that process.
 
-benchfile.py loads this file by its path, in milabench's interpreter. So it imports nothing but the
-standard library.
+benchfile.py loads this file by its path, in milabench's interpreter. So it needs nothing but the
+standard library, and NVML's bindings once voir has listed NVIDIA's GPUs through them.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 VARIABLE = "PPO_ATARI_LAUNCH"
+MILABENCH, BENCH = "milabench", "ppo-atari bench"
 # torchrun's TCP stores listen on every interface. So it keeps its own state in a file, and leaves
 # the ranks' store to the first of them.
 ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1")
@@ -61,8 +62,8 @@ class LauncherInfo:
     """The names in the workload's `env:`."""
     warnings: list[str] = field(default_factory=list)
     """About the launcher's settings that cannot be honoured."""
-    shows_progress: bool = False
-    """Whether the launcher draws the progress from our events, so that we need not."""
+    name: str | None = None
+    """MILABENCH or BENCH. None for a process that was started directly."""
     rank: int = 0
     local_rank: int = 0
     world_size: int = 1
@@ -105,25 +106,32 @@ def slurm_gpus(environ: Mapping[str, str]) -> int:
     return min([given, *(listed_in(name) for name in _VISIBLE_GPUS if name in environ)])
 
 
-def only_these(gpus: Sequence[Mapping[str, Any]], environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that show a process just these of voir's GPUs, each with its `key`.
+def selects_a_device(variable: str) -> bool:
+    """Tell whether this variable only chooses a process's device, as a launcher's does."""
+    return variable in (*_VISIBLE_GPUS, "CPU_VISIBLE_DEVICE")
 
-    voir numbers them as NVML does, and CUDA may not. So a number is kept only if the user gave it.
-    """
-    if not (variable := gpus[0].get("selection_variable") if gpus else None):
+
+def only_these(gpus: Sequence[Mapping[str, Any]], environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that show a process just these of voir's GPUs."""
+    variable = gpus[0].get("selection_variable") if gpus else None
+    if not variable:
         return {}
-    named = environ.get(variable, "").replace(" ", "").split(",")
-    names = [
-        gpu["key"]
-        if str(gpu["key"]).startswith("GPU-") and str(gpu["device"]) not in named
-        else gpu["device"]
-        for gpu in gpus
-    ]
-    found = {variable: ",".join(map(str, names))}
+    names = [str(gpu["device"]) for gpu in gpus]
+    if variable == "CUDA_VISIBLE_DEVICES":
+        # voir numbers them as NVML does, and CUDA may not. So only the user's numbers are kept.
+        named = environ.get(variable, "").split(",")
+        names = [name if name in named else _nvidia_uuid(int(name)) for name in names]
+    found = {variable: ",".join(names)}
     for name in HIP_VARIABLES if variable == "ROCR_VISIBLE_DEVICES" else ():
         if name in environ:  # It counts among those that are left.
             found[name] = ",".join(map(str, range(len(gpus))))
     return found
+
+
+def _nvidia_uuid(number: int) -> str:
+    import pynvml
+
+    return str(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(number)))
 
 
 def changed_name(name: str, changes: Mapping[str, Any]) -> str:

@@ -5,8 +5,10 @@ import json
 import logging
 import math
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ import psutil
 
 from ppo_atari.errors import Interrupted, Refused, RunFailed
 from ppo_atari.runtime.launch_protocol import VARIABLE, LauncherInfo, decoded, slurm_gpus
-from ppo_atari.runtime.stopping import PATIENCE_SECONDS, StopRequest
+from ppo_atari.runtime.stopping import PATIENCE_SECONDS, StopRequest, stop_on_signals
 from ppo_atari.util.files import make_folder, write_json, writing
 from ppo_atari.util.slurm_variables import step_kind, tasks_on_node
 
@@ -110,7 +112,8 @@ class _Meeting(Siblings):
         self._others = {device: folder / f"{n}.json" for n, device in enumerate(launcher.devices)}
         self._mine = self._others.pop(launcher.devices[launcher.local_index])
         self._stop, self._timeout = stop, timeout
-        self._last_heard = dict.fromkeys(self._others, (0, time.monotonic()))
+        self._signs_of_life: dict[str, tuple[int, int]] = {}
+        self._last_heard: dict[str, float] = {}
         self._last_arrival = time.monotonic()
         self._stage = Stage.STARTING
         self.announce()
@@ -140,23 +143,28 @@ class _Meeting(Siblings):
         with writing(self._mine):
             self._mine.touch()
         news = {device: _read(path) for device, path in self._others.items()}
-        for device, (_, touched) in news.items():
-            if touched and not self._last_heard[device][0]:
-                self._last_arrival = time.monotonic()
-            if touched != self._last_heard[device][0]:
-                self._last_heard[device] = (touched, time.monotonic())
+        for device, (state, touched) in news.items():
+            if state:
+                self._note_life(device, (touched, _cpu_seconds_while_starting(state)))
         for device, (state, _) in news.items():
             if state.get("signal"):
                 raise Interrupted(state["signal"])
             if state and not is_running(state["pid"]):
                 raise SiblingLost(f"the process on device {device} has ended early: see its output")
             # A launcher may start its processes one by one, however long that takes in all.
-            since = self._last_heard[device][1] if state else self._last_arrival
+            since = self._last_heard.get(device, self._last_arrival)
             if time.monotonic() - since > self._timeout:
                 raise SiblingLost(
                     f"the process on device {device} {'has stalled' if state else 'never arrived'}"
                     f" (--peer-timeout {self._timeout:g}): see its output, or raise the timeout"
                 )
+
+    def _note_life(self, device: str, signs: tuple[int, int]) -> None:
+        if device not in self._signs_of_life:
+            self._last_arrival = time.monotonic()
+        if signs != self._signs_of_life.get(device):
+            self._signs_of_life[device] = signs
+            self._last_heard[device] = time.monotonic()
 
     def _reach(self, stage: Stage, meanwhile: Callable[[], None]) -> None:
         self._stage = stage
@@ -181,11 +189,48 @@ def join_siblings(launcher: LauncherInfo, stop: StopRequest, timeout: float) -> 
         raise
 
 
+@dataclass(frozen=True)
+class Process:
+    """This process among those that its launcher started, and its reasons to stop."""
+
+    launcher: LauncherInfo
+    stop: StopRequest = field(default_factory=StopRequest)
+    siblings: Siblings = field(default_factory=Siblings)
+
+
+@contextlib.contextmanager
+def join_launch(launcher: LauncherInfo, timeout: float) -> Iterator[Process]:
+    """Meet the siblings. A signal, a lost sibling or the launcher's end then stops the work."""
+
+    def watch_the_launcher() -> None:
+        for pid in (launcher.launcher_pid, launcher.torchrun_pid):
+            if pid and not is_running(pid):
+                raise Interrupted(signal.SIGTERM)
+
+    with stop_on_signals() as stop, join_siblings(launcher, stop, timeout) as siblings:
+        stop.watchers.append(watch_the_launcher)
+        yield Process(launcher, stop, siblings)
+
+
 def is_running(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def _cpu_seconds_while_starting(state: dict[str, int]) -> int:
+    """A search for kernels, or compiling, can keep a sibling from its file for many minutes.
+
+    Only whole seconds count, since the threads of a stalled process still use a little time.
+    """
+    if state["stage"] > Stage.STARTING:
+        return 0
+    try:
+        times = psutil.Process(state["pid"]).cpu_times()
+    except psutil.NoSuchProcess:
+        return 0
+    return int(times.user + times.system + times.children_user + times.children_system)
 
 
 def _read(path: Path) -> tuple[dict[str, int], int]:

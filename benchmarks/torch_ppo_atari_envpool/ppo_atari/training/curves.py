@@ -4,7 +4,6 @@ import io
 import struct
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
@@ -12,7 +11,7 @@ from tensorboardX.record_writer import masked_crc32c
 
 from ppo_atari.errors import RunFailed
 from ppo_atari.results.records import Iteration
-from ppo_atari.training.state import Observer, RunState
+from ppo_atari.training.state import RunState
 from ppo_atari.util import extras
 
 _LOSS_TAGS = {
@@ -77,11 +76,8 @@ def _encoded(events: list[Event]) -> bytes:
 # Weights & Biases, for --track.
 
 
-class WeightsAndBiases(Observer):
-    def __init__(self) -> None:
-        self._tracker: Any = None
-
-    def start(self, run: RunState) -> None:
+class WeightsAndBiases:
+    def __init__(self, run: RunState) -> None:
         wandb, config = extras.require("wandb", "--track"), run.config
         try:
             self._tracker = wandb.init(
@@ -100,11 +96,9 @@ class WeightsAndBiases(Observer):
             ) from error
         self._tracker.define_metric("*", step_metric="global_step")
 
-    def iteration(self, iteration: Iteration) -> None:
+    def record(self, iteration: Iteration) -> None:
         for step, values in scalars(iteration):
             self._tracker.log(values | {"global_step": step})
 
-    def finish(self, run: RunState) -> None:
-        tracker, self._tracker = self._tracker, None
-        if tracker:
-            tracker.finish(exit_code=0 if run.part.status == "ok" else 1)
+    def finish(self, succeeded: bool) -> None:
+        self._tracker.finish(exit_code=0 if succeeded else 1)

@@ -51,6 +51,8 @@ class OpenRun:
     checkpoint: Checkpoint | None = None
     finished: StoredResult | None = None
     """Its result, if nothing at all is left to do."""
+    learning_flags: dict[str, Any] = field(default_factory=dict)
+    """Those that this command gave, of the flags that a resume may not change."""
     lock: LockedFolder | None = None
     closing: ExitStack = field(default_factory=ExitStack)
 
@@ -77,7 +79,7 @@ class OpenRun:
 @contextmanager
 def open_run(config: Config, launcher: LauncherInfo) -> Iterator[OpenRun]:
     """It locks before it reads, so that no other process can move the run on in between."""
-    run = OpenRun(config)
+    run = OpenRun(config, learning_flags=_learning_flags(config))
     with run.closing:
         if config.resume or config.auto_resume:
             path = _folder_to_continue(config, launcher)
@@ -190,8 +192,7 @@ def _final_result(run: OpenRun, path: Path) -> StoredResult:
 # The flags of a continued run.
 
 
-def learning_flags(config: Config) -> dict[str, Any]:
-    """Those that were given, of the flags that a resume may not change."""
+def _learning_flags(config: Config) -> dict[str, Any]:
     names = {*flags_marked(Role.WORKLOAD, Role.LEARNING)}
     return {name: value for name, value in config.given.items() if name in names}
 

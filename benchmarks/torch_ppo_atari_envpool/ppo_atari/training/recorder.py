@@ -6,14 +6,14 @@ that a good run writes is the line that calls its part `ok`.
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ppo_atari.engines.base import Engine, EngineSpec
-from ppo_atari.errors import Diverged, Interrupted, RunFailed
+from ppo_atari.errors import Diverged, Interrupted, RunFailed, is_an_interruption
 from ppo_atari.host.limits import FLAGS_TO_LOWER
 from ppo_atari.results.records import (
     CHECKPOINT_FILE,
@@ -31,7 +31,7 @@ from ppo_atari.training import curves
 from ppo_atari.training.checkpoint import Checkpoint, Model, checkpoint_bytes, model_bytes
 from ppo_atari.training.evaluation import record_game
 from ppo_atari.training.folder import OpenRun
-from ppo_atari.training.state import Observer, RunState
+from ppo_atari.training.state import RunState
 from ppo_atari.util.files import Log, WriteFailed, json_bytes, json_lines, unwritable
 from ppo_atari.util.records import to_json
 
@@ -39,7 +39,7 @@ SECONDS_BETWEEN_CHECKPOINTS = 600  # Unless --checkpoint-every is given.
 _SECONDS_BETWEEN_RESULTS = 10
 
 
-class Files(Observer):
+class Files:
     """The parts, result.json, the two logs and TensorBoard's events."""
 
     def __init__(self, path: Path, run: RunState, opened: OpenRun) -> None:
@@ -65,18 +65,18 @@ class Files(Observer):
         except OSError as error:
             raise unwritable("--output-dir", path, error) from None
 
-    def start(self, run: RunState) -> None:
+    def start(self) -> None:
         self._write_result(durable=False)
 
-    def iteration(self, iteration: Iteration) -> None:
+    def record(self, iteration: Iteration) -> None:
         self._episodes.append(json_lines(*(game.as_json() for game in iteration.episodes)))
         self._iterations.append(json_lines(iteration.as_json()))
         self._events.append(curves.events_of(iteration))
         if time.perf_counter() > self._result_written_at + _SECONDS_BETWEEN_RESULTS:
             self._write_result(durable=False)
 
-    def finish(self, run: RunState) -> None:
-        if run.part.status == "ok":
+    def finish(self) -> None:
+        if self._run.part.status == "ok":
             self.verify()
             self.sync()
             self._write_result(durable=True)
@@ -119,41 +119,47 @@ class Recorder:
     middle of an update, and the run does not wait for that to end.
     """
 
-    def __init__(
-        self, run: RunState, spec: EngineSpec, opened: OpenRun, observers: Sequence[Observer]
-    ) -> None:
+    def __init__(self, run: RunState, spec: EngineSpec, opened: OpenRun) -> None:
         self.run, self._spec = run, spec
         self._unsaved: Callable[[], Checkpoint] | None = None
         self._saved_at = time.perf_counter()
         self._has_ended = False
         self._lock = threading.RLock()  # Another thread ends a run that is stuck.
         self._files = Files(run.folder, run, opened) if run.folder else None
-        tracking = [curves.WeightsAndBiases()] if run.config.track else []
-        self._observers = [self._files, *tracking, *observers] if self._files else []
+        self._tracker: curves.WeightsAndBiases | None = None
 
     def start(self, engine: Engine) -> None:
         resources = self.run.part.resources
         resources.env_pools = len(engine.pools)
         resources.env_threads, resources.torch_threads = engine.env_threads, engine.torch_threads
+        if not self._files:
+            return
         with self._lock:
-            for observer in self._observers:
-                observer.start(self.run)
+            self._files.start()
+            if self.run.config.track:
+                self._tracker = curves.WeightsAndBiases(self.run)
             # Saving now makes a run resumable from its first moment, and counts the restart.
             self._take_snapshot(engine)
             self._save_checkpoint()
 
-    def follow(
-        self, iterations: Iterable[Iteration], engine: Engine, read_meters: Callable[[], None]
-    ) -> None:
-        for iteration in iterations:
-            with self._lock:
-                for observer in self._observers:
-                    observer.iteration(iteration)
-                self._take_snapshot(engine)
-                if self._files and self._checkpoint_is_due():
-                    read_meters()
-                    self._save_checkpoint()
-                    self._files.verify()
+    def record(self, iteration: Iteration) -> None:
+        if not self._files:
+            return
+        with self._lock:
+            self._files.record(iteration)
+            if self._tracker:
+                self._tracker.record(iteration)
+
+    def keep_state(self, engine: Engine, read_meters: Callable[[], None]) -> None:
+        """Take a snapshot of the iteration that has just ended, and save it if that is due."""
+        if not self._files:
+            return
+        with self._lock:
+            self._take_snapshot(engine)
+            if self._checkpoint_is_due():
+                read_meters()
+                self._save_checkpoint()
+                self._files.verify()
 
     def save_part(self) -> None:
         if self._files:
@@ -174,19 +180,20 @@ class Recorder:
             save = partial(self._files.write, VIDEO_FILE)
             record_game(self._model, network, self._spec.device, save, check)
 
-    @contextmanager
-    def ending(self, stop: StopRequest) -> Iterator[None]:
+    def end_well(self) -> None:
         """Only a run that got through everything, its last write included, ends `ok`."""
+        with self._lock:
+            self.run.part.status = "ok"
+            self._finish_tracking()
+            if self._files:
+                self._files.finish()
+            self._has_ended = True
+
+    @contextmanager
+    def noting_a_bad_ending(self, stop: StopRequest) -> Iterator[None]:
         stop.last_words = self._end_for_good
         try:
-            with _explained_failures():
-                yield
-                stop.check()
-                with self._lock:
-                    self.run.part.status = "ok"
-                    for observer in reversed(self._observers):  # The folder says `ok` last.
-                        observer.finish(self.run)
-                    self._has_ended = True
+            yield
         except BaseException as error:
             with self._lock:
                 self._end_badly(error)
@@ -200,16 +207,22 @@ class Recorder:
         if self._has_ended:
             return
         self._has_ended, part = True, self.run.part
-        interrupted = isinstance(error, Interrupted | KeyboardInterrupt | SystemExit)
-        part.status = "interrupted" if interrupted else "failed"
+        part.status = "interrupted" if is_an_interruption(error) else "failed"
         part.error = str(error) or type(error).__name__
         part.diverged = isinstance(error, Diverged)
         if not part.diverged:
             with suppress(OSError, RuntimeError, MemoryError):  # The device may be what failed.
                 self._save_checkpoint()
-        for observer in self._observers:
+        if self._files:
             with suppress(OSError, RunFailed):
-                observer.finish(self.run)
+                self._files.finish()
+        with suppress(OSError):
+            self._finish_tracking()
+
+    def _finish_tracking(self) -> None:
+        tracker, self._tracker = self._tracker, None
+        if tracker:
+            tracker.finish(succeeded=self.run.part.status == "ok")
 
     def _take_snapshot(self, engine: Engine) -> None:
         if not self._files or self.run.config.checkpoint_every == 0:
@@ -238,7 +251,8 @@ class Recorder:
 
 
 @contextmanager
-def _explained_failures() -> Iterator[None]:
+def explained_failures() -> Iterator[None]:
+    """Turn a failed write, or a lack of memory, into a message that says what to do."""
     try:
         yield
     except WriteFailed as error:

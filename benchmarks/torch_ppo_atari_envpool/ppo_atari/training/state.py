@@ -1,11 +1,11 @@
-"""The state of a run that is going on, and what follows it."""
+"""The state of a run that is going on."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from ppo_atari.config import ResolvedConfig
 from ppo_atari.results.parts import Part, result_of
-from ppo_atari.results.records import Iteration, StoredResult
+from ppo_atari.results.records import StoredResult
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,3 @@ class RunState:
     @property
     def result(self) -> StoredResult:
         return result_of(self.parts)
-
-
-class Observer:
-    """Follows a run. `finish` comes however the run ends: also without `start`, or twice."""
-
-    def start(self, run: RunState) -> None:
-        """The engine has been built."""
-
-    def already_finished(self, result: StoredResult) -> None:
-        """In place of all other calls: a resumed run had nothing left to do."""
-
-    def iteration(self, iteration: Iteration) -> None:
-        pass
-
-    def finish(self, run: RunState) -> None:
-        pass

@@ -9,103 +9,106 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from voir.helpers import current_overseer
 from voir.instruments.cpu import cpu_monitor
 
 from ppo_atari.config.config import VoirOptions
 from ppo_atari.host.gpus import list_gpus
-from ppo_atari.results.records import Iteration
-from ppo_atari.runtime.launcher import read_launcher
-from ppo_atari.training.state import Observer, RunState
+from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.util.threads import start_thread
+
+if TYPE_CHECKING:
+    from ppo_atari.training.run import Run
 
 log = logging.getLogger(__name__)
 
+Event = dict[str, Any]
 
-class VoirEvents(Observer):
-    def __init__(self, send: Callable[[dict[str, Any]], None], options: VoirOptions) -> None:
+
+def connect_to_voir(launcher: LauncherInfo) -> "Voir":
+    """Return this process's line to voir. It is silent without voir, and on all ranks but one."""
+    overseer = current_overseer.get()
+    if overseer is None:
+        return Voir(VoirOptions())
+    # voir stores the options that voirfile.py declares, if it has found that file.
+    options = getattr(overseer.options, "options", VoirOptions())
+    if launcher.rank > 0:
+        return Voir(options)
+    return Voir(options, overseer.log)
+
+
+class Voir:
+    def __init__(self, options: VoirOptions, send: Callable[[Event], None] | None = None) -> None:
         self.options = options
-        self._send_unlocked, self._lock = send, threading.Lock()
-        self._finished = threading.Event()
-        self._monitor: threading.Thread | None = None
-        self._read_cpus = cpu_monitor()  # Of the whole machine.
+        self._send_unlocked = send
+        self._lock = threading.Lock()
         self._has_gpu_readings = True
-        self._output_told = False
 
-    def start(self, run: RunState) -> None:
-        self._iterations = run.config.num_iterations
-        self._tell_output(run)
-        self._send(task="early_stop", progress=[0, self._iterations])
-        self._monitor = start_thread(self._keep_reading)
+    def send_rate(self, steps_per_second: float) -> None:
+        self._send(task="train", rate=steps_per_second, units="steps/s", time=time.time())
 
-    def iteration(self, iteration: Iteration) -> None:
-        self._send(task="train", loss=iteration.loss)
-        if not iteration.warmup:
-            self._send(
-                task="train", rate=iteration.steps_per_second, units="steps/s", time=time.time()
-            )
+    def send_loss(self, loss: float | None) -> None:
+        self._send(task="train", loss=loss)
+
+    def send_progress(self, done: int, total: int) -> None:
         # milabench's dashboard draws its bar from the task of this name.
-        self._send(task="early_stop", progress=[iteration.iteration, self._iterations])
+        self._send(task="early_stop", progress=[done, total])
 
-    def finish(self, run: RunState) -> None:
-        self._tell_output(run)
-        self._finished.set()
-        if self._monitor:
-            self._monitor.join()
-
-    def _tell_output(self, run: RunState) -> None:
-        """Relative to the run folder if it is inside, so that the folder can be moved."""
-        if self._output_told or run.folder is None:
+    @contextmanager
+    def watching(self, run: "Run") -> Iterator[None]:
+        """Say where the run's results go, and send hardware readings for as long as it lasts."""
+        if self._send_unlocked is None or run.folder is None:
+            yield
             return
-        self._output_told, folder = True, run.folder
-        parent = Path(read_launcher().output_dir or folder).absolute().parent
-        told = folder.relative_to(parent) if folder.is_relative_to(parent) else folder
-        message = {"message": f"results in {told}", "output_dir": str(told)}
+        self._send_output_folder(run.folder, run.launcher)
+        self.send_progress(0, run.config.num_iterations)
+        finished = threading.Event()
+        monitor = start_thread(lambda: self._read_hardware_until(finished))
+        try:
+            yield
+        finally:
+            finished.set()
+            monitor.join()
+
+    def _send_output_folder(self, folder: Path, launcher: LauncherInfo) -> None:
+        run_folder = Path(launcher.output_dir or folder).absolute().parent
+        if folder.is_relative_to(run_folder):  # The run folder can then be moved.
+            folder = folder.relative_to(run_folder)
+        message = {"message": f"results in {folder}", "output_dir": str(folder)}
         self._send(**{"$event": "message", "$data": message})
 
-    def _keep_reading(self) -> None:
-        self._read_cpus()  # The load is since this thread's last call.
-        while not self._finished.wait(self.options.gpu_poll):
-            self._read_hardware()
-        self._read_hardware()
-
-    def _read_hardware(self) -> None:
-        self._send(task="main", time=time.time(), gpudata=self._read_gpus())
-        self._send(task="main", time=time.time(), cpudata=self._read_cpus())
+    def _read_hardware_until(self, finished: threading.Event) -> None:
+        read_cpus = cpu_monitor()
+        read_cpus()  # Each call gives the whole machine's load since this thread's last call.
+        is_last = False
+        while not is_last:
+            is_last = finished.wait(self.options.gpu_poll)
+            self._send(task="main", time=time.time(), gpudata=self._read_gpus())
+            self._send(task="main", time=time.time(), cpudata=read_cpus())
 
     def _read_gpus(self) -> dict[str, Any]:
+        if not self._has_gpu_readings:
+            return {}
         try:
-            gpus = list_gpus()[1] if self._has_gpu_readings else []
-            return {
-                str(gpu["device"]): {
-                    "memory": [gpu["memory"]["used"], gpu["memory"]["total"]],
-                    "load": gpu["utilization"]["compute"],
-                    "temperature": gpu["temperature"],
-                    "power": gpu["power"],
-                }
-                for gpu in gpus
-            }
+            return {str(gpu["device"]): _as_milabench_reads_it(gpu) for gpu in list_gpus()[1]}
         except Exception as error:  # Each vendor's library has errors of its own.
             log.warning("there are no GPU readings: %s", error)
             self._has_gpu_readings = False
             return {}
 
     def _send(self, **event: Any) -> None:
-        # If the launcher is gone, the run will notice that, save its work and stop.
-        with self._lock, suppress(OSError):
-            self._send_unlocked(event)
+        if self._send_unlocked:
+            # If the launcher is gone, the run will notice that, save its work and stop.
+            with self._lock, suppress(OSError):
+                self._send_unlocked(event)
 
 
-attached: VoirEvents | None = None
-"""Set while voirfile.py watches this process."""
-
-
-@contextmanager
-def attach(send: Callable[[dict[str, Any]], None], options: VoirOptions) -> Iterator[None]:
-    global attached
-    attached = VoirEvents(send, options)
-    try:
-        yield
-    finally:
-        attached = None
+def _as_milabench_reads_it(gpu: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "memory": [gpu["memory"]["used"], gpu["memory"]["total"]],
+        "load": gpu["utilization"]["compute"],
+        "temperature": gpu["temperature"],
+        "power": gpu["power"],
+    }

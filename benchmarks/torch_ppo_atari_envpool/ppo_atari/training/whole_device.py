@@ -3,6 +3,9 @@
 A minibatch is filled with copies of a few rows, so the CPU's results for those are the right ones
 for all. Each layer is checked by itself. No ReLU then stands between rounding and the result, so a
 single wrong element shows. The passes are repeated, for a fault that comes and goes.
+
+Nearly half of the copies get their output's gradient negated. With equal copies, a healthy kernel
+that adds the weight gradient's partial sums in bfloat16 would round them all in one direction.
 """
 
 import math
@@ -121,17 +124,24 @@ class _Trial:
 
     def _passes(self, copies: int) -> Iterator[None]:
         rows, weight, pull = self._given
-        rows, pull = (x.repeat(copies, *[1] * (x.dim() - 1)) for x in (rows, pull))
+        signs = _mixed_signs(copies)
+        surplus = float(signs.sum())
+        signs = signs.to(self._device, pull.dtype)
+        rows = _stacked(rows, torch.ones_like(signs))
+        pull = _stacked(pull, signs)
         if weight.dim() == 4:
             rows, weight, pull = (
                 x.clone(memory_format=torch.channels_last) for x in (rows, weight, pull)
             )
         first = results = self._results(rows, weight, pull)
         while True:
-            *by_row, summed = results
+            output, input_gradient, weight_gradient = results
+            by_copy = (copies, _DISTINCT_ROWS)
+            input_gradient = input_gradient.unflatten(0, by_copy)
             actual = [
-                *(x.unflatten(0, (copies, _DISTINCT_ROWS)) for x in by_row),
-                summed.float() / copies,
+                output.unflatten(0, by_copy),
+                input_gradient * signs.view(-1, *[1] * (input_gradient.dim() - 1)),
+                weight_gradient.float() / surplus,
             ]
             self._worst = self._worst.maximum(
                 torch.stack([*map(deviation, actual, self._expected)])
@@ -151,3 +161,15 @@ class _Trial:
     def _now(self) -> float:
         synchronize(self._device)
         return timeit.default_timer()
+
+
+def _mixed_signs(copies: int) -> Tensor:
+    """Return 1 or -1 for each copy, in random order. Their sum is about the root of their count."""
+    negative = (copies - math.ceil(math.sqrt(copies))) // 2
+    places = torch.randperm(copies, generator=torch.Generator().manual_seed(0))
+    return torch.where(places < negative, -1.0, 1.0)
+
+
+def _stacked(rows: Tensor, factors: Tensor) -> Tensor:
+    """Return a copy of the rows for each factor, multiplied by it, one after the other."""
+    return (factors.view(-1, *[1] * rows.dim()) * rows).flatten(0, 1)

@@ -56,6 +56,8 @@ class AcceptOptions(JudgingOptions):
     """Names of the pack's workloads, or YAML files."""
     repeat: Annotated[int, Range(1, 1000)] = 3
     """Runs of each workload in a job."""
+    processes: Annotated[int, Range(1, 256)] | None = None
+    """Processes on each host. Left out: one for each GPU that voir lists."""
     base: Path | None = None
     """A folder that all hosts can write, for the runs, logs and verdict. Left out: ./acceptance."""
     sbatch: str | None = None
@@ -78,6 +80,8 @@ def run(words: Sequence[str]) -> None:
     if not options.hosts:
         raise Refused("--hosts is missing: give the hosts to accept, such as 'node[01-64]'")
     commands = [_bench_words(workload, options.repeat, typed) for workload in options.workloads]
+    if options.processes:
+        commands = [[*words, f"--processes={options.processes}"] for words in commands]
     base = (options.base or default_parent("acceptance")).absolute()
     if "\\" in str(base):
         raise Refused(f"--base {base}: Slurm drops a backslash from a log's path; choose another")

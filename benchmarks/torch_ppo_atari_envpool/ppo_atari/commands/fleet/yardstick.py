@@ -11,7 +11,7 @@ from ppo_atari.commands.fleet.nodes import Gpu, NodeRuns, cpu_quota
 from ppo_atari.config.flags import Role, TrainingFlags, as_stored, flags_marked
 from ppo_atari.config.options import Count, Fraction, Positive
 from ppo_atari.errors import Refused
-from ppo_atari.measurements.rows import HARDWARE_FACTS, Workload, grouped, usual
+from ppo_atari.measurements.rows import HARDWARE_FACTS, Workload, describe_env, grouped, usual
 from ppo_atari.util.files import check_version, json_bytes, read_json
 from ppo_atari.util.records import keys_of, parsed, refuse_other_keys, stored_as, to_json
 
@@ -160,6 +160,8 @@ def _completed(stored: Yardstick, path: Path) -> Yardstick:
     """A flag that is left out, such as one that is newer than the file, has its default."""
     refuse_other_keys(stored.hardware, HARDWARE_FACTS, path)
     stored = replace(stored, hardware=_stated(stored.hardware), software=_stated(stored.software))
+    if "env" in stored.software:
+        stored.software["env"] = describe_env(stored.software["env"].split())
     if stored.model:  # A name that is pasted from a web page can hold no-break spaces.
         stored = replace(stored, model=stored.model.replace("\xa0", " "))
     for name, value in stored.hardware.items():  # "700" would differ from every GPU's 700.

@@ -1,0 +1,59 @@
+"""What the hardware went through while it was measured: contention, energy and faults."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
+
+from ppo_atari.host.cpus import LoadMeter
+from ppo_atari.host.gpus import GpuMeter, Sensors
+from ppo_atari.results.parts import Part
+from ppo_atari.results.records import Energy
+from ppo_atari.runtime.device import uuid_of
+from ppo_atari.training.planning import Hardware
+
+
+class Meters:
+    """Whatever ends the run, its part gets the readings so far. Close it when the work ends."""
+
+    def __init__(self, hardware: Hardware, part: Part) -> None:
+        self._hardware, self._part = hardware, part
+        self._rates_before = part.counters.rates
+        self._load: LoadMeter | None = None
+        self._gpu: GpuMeter | None = None
+        stack = ExitStack()
+        uuid = uuid_of(hardware.device)
+        if uuid:
+            sensors = stack.enter_context(closing(Sensors(uuid)))
+            self._gpu = GpuMeter(sensors, uuid)
+        stack.callback(self.read)
+        self.close = stack.close
+
+    def read(self) -> None:
+        """Put this rank's readings in the part. Only the first rank's part is stored."""
+        if self._load and self._part.counters.rates > self._rates_before:
+            self._part.contention = self._load.read()
+        if self._gpu:
+            self._part.gpus[:1] = [self._gpu.health()]
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Watch the measured iterations, and then collect the readings of all ranks' GPUs."""
+        part, gpu = self._part, self._gpu
+        before = replace(part.counters)
+        self._load = LoadMeter(self._hardware.budget)
+        try:
+            with gpu.measuring() if gpu else nullcontext():
+                yield
+        finally:
+            self.read()
+            self._load = None
+
+        readings = (gpu.mean_watts, gpu.health()) if gpu else (None, None)
+        readings_by_rank = self._hardware.ranks.gather(readings)
+        part.gpus = [health for _, health in readings_by_rank if health]
+        watts = [mean_watts for mean_watts, _ in readings_by_rank if mean_watts]
+        steps = part.counters.steps - before.steps
+        if steps and len(watts) == len(readings_by_rank):
+            joules = sum(watts) * (part.counters.seconds - before.seconds)
+            part.energy = Energy(joules / steps, statistics.fmean(watts))

@@ -1,0 +1,150 @@
+"""Fitting a run to its machine. Whatever cannot work is refused here, before an env is built."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from ppo_atari.config import Config, ResolvedConfig
+from ppo_atari.config.flags import SAME_ON_ALL_RANKS, flags_marked
+from ppo_atari.config.options import flag
+from ppo_atari.engines import ENGINES, true_to_the_definitions
+from ppo_atari.envs.atari import find_envs
+from ppo_atari.envs.base import EnvFactory
+from ppo_atari.errors import Refused, RunFailed
+from ppo_atari.host import limits
+from ppo_atari.host.cpus import CpuBudget, find_budget, pinned
+from ppo_atari.networks import find_architecture
+from ppo_atari.networks.base import Architecture, forward
+from ppo_atari.runtime import device as devices
+from ppo_atari.runtime.launch_protocol import LauncherInfo
+from ppo_atari.runtime.launcher import Process
+from ppo_atari.runtime.ranks import Ranks, join_ranks
+from ppo_atari.util import extras
+from ppo_atari.util.text import counted
+from ppo_atari.version import __version__
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What one process trains on."""
+
+    process: Process
+    device: torch.device
+    budget: CpuBudget
+    ranks: Ranks
+
+    @property
+    def is_accelerated(self) -> bool:
+        return devices.is_accelerator(self.device)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that is known to fit its hardware."""
+
+    config: ResolvedConfig
+    games: EnvFactory
+    network: Architecture
+    hardware: Hardware
+
+
+@contextmanager
+def claim_hardware(config: Config, process: Process, budget: CpuBudget) -> Iterator[Hardware]:
+    """Choose the device, keep this process on its CPUs, and join any other ranks."""
+    device = devices.choose(config, process.launcher)
+    with (
+        pinned(budget.cpus),
+        devices.torch_settings(config, device, budget.count),
+        join_ranks(process.launcher, device, process.stop, config.peer_timeout) as ranks,
+    ):
+        yield Hardware(process, device, budget, ranks)
+
+
+def set_env_count(config: Config, hardware: Hardware) -> Config:
+    """Return the config with its env count, which follows the CPUs unless a flag gave it."""
+    # Nodes may differ, and all ranks need the same number of envs.
+    cpus = min(hardware.ranks.gather(hardware.budget.count))
+    return replace(config, num_envs=config.batch_shape(cpus, hardware.is_accelerated).envs)
+
+
+def plan_training(
+    config: Config,
+    games: EnvFactory,
+    network: Architecture,
+    hardware: Hardware,
+    most_rates: int | None = None,
+) -> Plan:
+    """Work out the run's remaining counts and its engine. `most_rates` shortens a new run."""
+    if config.track:
+        extras.require("wandb", "--track")
+    if config.capture_video:
+        extras.require("video", "--capture-video")
+    if config.resume:
+        most_rates = None
+
+    # Memory comes first: a batch that is far too large also leaves the run without an iteration.
+    _check_memory(config, network, hardware)
+    world_size = hardware.process.launcher.world_size
+    resolved = config.resolved(
+        hardware.budget.count, hardware.is_accelerated, world_size, most_rates
+    )
+    resolved = true_to_the_definitions(resolved, games.spaces)
+    _check_memory(resolved, network, hardware)  # The engine may have changed.
+    _refuse_differences_between_ranks(resolved, network, hardware.ranks)
+    return Plan(resolved, games, network, hardware)
+
+
+def _check_memory(config: Config, network: Architecture, hardware: Hardware) -> None:
+    batch = config.batch_shape(hardware.budget.count, hardware.is_accelerated)
+    engine = ENGINES[config.engine]
+    needed = engine.bytes_needed(config, batch, network.spaces, network.costs, hardware.device)
+    processes = max(1, len(hardware.process.launcher.devices))
+    limits.check_fits(batch, needed, processes, devices.free_memory(hardware.device))
+
+
+def _refuse_differences_between_ranks(
+    config: ResolvedConfig, network: Architecture, ranks: Ranks
+) -> None:
+    """Ranks train one policy only if they compute the same thing."""
+    settings = {flag(name): getattr(config, name) for name in flags_marked(*SAME_ON_ALL_RANKS)}
+    settings["envs"] = network.spaces
+    settings["the network"] = network.costs
+    settings["ppo-atari's version"] = __version__
+    settings_by_rank = ranks.gather(settings)
+    differences = []
+    for name in settings_by_rank[0]:
+        values = sorted({str(theirs.get(name)) for theirs in settings_by_rank})
+        if len(values) > 1:
+            differences.append(f"{name} differs between the ranks ({' and '.join(values)})")
+    if differences:
+        raise Refused(f"{', '.join(differences)}: give all the same")
+
+
+def try_a_step(config: Config, launcher: LauncherInfo) -> str:
+    """Plan a run, pass one frame through its network and step its game. Say what is ready."""
+    config, games = find_envs(config)
+    network = find_architecture(config, games.spaces)
+    device = devices.choose(config, launcher)
+    budget = find_budget(config.cpus, launcher.devices, launcher.local_index)
+    hardware = Hardware(Process(launcher), device, budget, Ranks())
+    config = plan_training(set_env_count(config, hardware), games, network, hardware).config
+    pool = games.open(slice(0, 1), [config.seed], threads=1)
+    try:
+        with devices.torch_settings(config, device, budget.count):
+            module = network.initial(config.seed).to(device)
+            frames = torch.from_numpy(pool.frames).to(device)
+            logits, _ = forward(module, frames, config.precision)
+            action = logits.argmax(1).cpu().numpy()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunFailed(
+            f"the network cannot run on {device} ({cause}): {devices.TORCH_ADVICE}"
+        ) from error
+    pool.step(action)
+    return (
+        f"Ready: {config.env_id} on {devices.name_of(device) or device}, "
+        f"torch {torch.__version__}, CPU budget {budget.count} ({budget.reason}), "
+        f"{counted(config.num_envs, 'env')}"
+    )
