@@ -75,7 +75,7 @@ def test_make_single_without_milabench_emits_what_milabench_needs(run, spawn):
     assert "Running without milabench" in said
     least = 33 * 16 / result_in(RUN / NAME / "D0")["limit"]["steps_per_second"]
     assert f"the run would take {timedelta(seconds=round(least))}" in said
-    assert "The run is sound" in said
+    assert "The run is valid" in said
     assert re.search(r"Self-check +passed before and after", run("report", RUN).out)
     assert "over 1 game" in run("eval", RUN, "--episodes=1", "--max-episode-steps=5").out
     assert not list((RUN / NAME / "D0").glob("checkpoint*"))
@@ -101,7 +101,7 @@ def test_an_entrys_voir_options_and_variables_apply_and_the_log_holds_the_flags_
     assert (entry["name"].startswith(f"{NAME}-changed-"), entry["weight"]) == (True, 0)
     for select in (NAME, entry["name"]):
         assert strict(run("report", RUN, "--json", "--select", select).out)["name"] == entry["name"]
-    assert f"{NAME} was changed: --num-envs from 128 to 2, --num-steps" in run("report", RUN).out
+    assert "single was changed: --num-envs from 128 to 2, --num-steps" in run("report", RUN).out
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_stored_runs_workload_is_repeated_in_fresh_processes(run):
     (folder,) = Path("base/runs").iterdir()
     assert platform.node() in folder.name
     assert len(strict(run("report", folder, "--json").out)["repeats"]["rates"]) == 2
-    table = said.partition("\ndiffers")[2].partition("\n\n")[0]
+    table = said.partition("\nwhat differs")[2].partition("\n\n")[0]
     differing = [line.split()[0] for line in table.splitlines()[1:]]
     assert differing == ["launcher", "torch"]
     assert "DIFFERENT WORKLOADS" not in said

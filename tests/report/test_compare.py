@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fleets import NAME, RATE, node, write_lines
+from fleets import CONTENDED, NAME, RATE, node, write_lines
 from folders import data_file, output_folder, steady
 from ppo_atari.measurements import uncertainty
 from support import lines_in, strict
@@ -46,7 +46,7 @@ def test_each_machines_time_to_a_score_is_shown(run):
 def test_a_failed_run_passes_no_acceptance_test(run):
     pair = folder("a", steady(100)), folder("b", steady(200), status="failed")
     assert (
-        "run B, the process did not succeed"
+        "B's device 0, the process did not succeed"
         in run("compare", *pair, "--fail-below", "0.9", status=1).err
     )
 
@@ -69,8 +69,9 @@ def test_every_flag_that_differs_is_listed(run):
     [
         ({}, ""),
         ({"gpus": 7}, "7 of the 8 devices"),
-        ({"odd": {5: {"speed": 0.7}}}, "B's slowest is device 5"),
-        ({"odd": {5: {"gpu": {"corrected_ecc_errors": 1}}}}, "new ECC errors"),
+        ({"odd": {5: {"speed": 0.7}}}, "on B's device 5"),
+        ({"odd": {5: {"gpu": {"corrected_ecc_errors": 1}}}}, ""),
+        ({"odd": {5: {"gpu": {"uncorrected_ecc_errors": 1}}}}, "new ECC errors"),
     ],
 )
 def test_the_gate_holds_every_gpu(run, fault, cause):
@@ -91,16 +92,16 @@ def repeated(host, speeds):
 
 
 def test_repeats_give_the_interval_between_runs(run):
-    a, b = repeated("a", [0.9, 1.0, 1.1]), repeated("b", [0.95, 1.05, 1.15])
+    a, b = repeated("a", [0.98, 1.0, 1.02]), repeated("b", [1.01, 1.03, 1.05])
     report = strict(run("report", a, "--json").out)
-    assert report["repeats"]["rates"] == pytest.approx([18_000, 20_000, 22_000])
-    factor = math.exp(4.303 * 0.1 / math.sqrt(3))  # Student's t for two degrees of freedom.
+    assert report["repeats"]["rates"] == pytest.approx([19_600, 20_000, 20_400])
+    factor = math.exp(4.303 * 0.02 / math.sqrt(3))  # Student's t for two degrees of freedom.
     assert report["repeats"]["interval"] == pytest.approx([20_000 / factor, 20_000 * factor], 1e-4)
     assert report["warnings"] == []  # A slower repeat is no slow sibling.
-    for other in (b, node("single", 2, 1.05, noise=0)):
+    for other in (b, node("single", 2, 1.03, noise=0)):
         found = strict(run("compare", a, other, "--json").out)
         assert (found["verdict"], found["between_runs"]) == ("can't tell", True)
-    assert "Verdict on B: faster" in run("compare", a, repeated("c", [1.9, 2.0])).out
+    assert "B (c) is the fastest" in run("compare", a, repeated("c", [1.95, 2.0])).out
 
 
 @pytest.mark.parametrize(("freedom", "quantile"), [(1, 12.706), (3, 3.182), (10, 2.228)])
@@ -114,7 +115,7 @@ def test_different_workloads_are_refused_or_labelled(run, refused):
     pair = folder("a", steady(100)), folder("b", steady(100), **changes)
     line = refused("compare", *pair)
     assert "--num-envs 8 and 64, --precision fp32 and bf16" in line
-    assert "configs/fixed.yaml" in line
+    assert "make fixed" in line
     assert "DIFFERENT WORKLOADS" in run("compare", *pair, "--allow-different-workloads").out
 
 
@@ -183,27 +184,25 @@ def test_ranks_have_the_same_milliseconds_in_compare_and_in_fleet(run, compare):
     assert yardstick["phases"]["update"] == pytest.approx(4000, rel=1e-3)
 
 
-CONTENDED = {"cpus_used_by_others": 9, "contended": True, "throttled_share": 0}
-
-
 @pytest.mark.parametrize(
     "trouble", [{"contention": CONTENDED}, {"gpu": {"throttled": True}}, {"count": 1}], ids=str
 )
-def test_an_unsound_a_is_no_yardstick(compare, trouble):
+def test_an_invalid_a_is_no_baseline(compare, trouble):
     for repeat in (0, 1):
         a, b = node("a", 2, 0.5, repeat=repeat, **trouble), node("b", 2, repeat=repeat)
     assert compare(a, b, "--fail-below=0.9", status=1)["gate"] == "inconclusive"
 
 
 def test_a_loss_within_the_noise_is_inconclusive_and_does_not_pass(compare):
-    a, b = repeated("a", [0.95, 1.0, 1.05]), repeated("b", [0.88, 0.93, 0.98])
-    assert compare(a, b, "--fail-below=0.95", status=1)["gate"] == "inconclusive"
+    a, b = repeated("a", [0.98, 1.0, 1.02]), repeated("b", [0.92, 0.94, 0.96])
+    found = compare(a, b, "--fail-below=0.95", status=1)
+    assert (found["gate"], found["a"]["warnings"]) == ("inconclusive", [])
 
 
-def test_unlike_things_are_refused(refused):
+def test_unlike_things_are_refused(run, refused):
     mixed, plain = node("a", 2, odd={1: {"config": {"num_envs": 9}}}), node("b", 2)
-    assert "--num-envs 2 and 9" in refused("compare", plain, mixed)
-    assert "differ in" in refused("compare", plain, node("c", 2).parent.parent)
+    assert "unlike the others" in run("compare", plain, mixed, "--allow-different-workloads").out
+    assert "not one machine's runs" in refused("compare", plain, node("c", 2).parent.parent)
     data_file("old", 0, steady(7000))
     fixed = {"num_envs": 128, "num_steps": 128, "num_minibatches": 16, "precision": "tf32"}
     assert "torchatari" in refused("compare", "old", node("d", 1, config=fixed))
@@ -263,7 +262,10 @@ def test_engines_differ_only_between_two_runs_and_the_answer_says_so(run, refuse
 def test_a_machines_older_runs_are_no_repeats(compare):
     node("a", noise=0), node("b", noise=0), node("b", speed=2, run="old", day=-30)
     found = compare("fleet/a", "fleet/b")
-    assert (found["ratio"], "Left out of B: 1 run" in found["notes"][0]) == (pytest.approx(1), True)
+    assert (found["ratio"], "replaces 1 earlier attempt" in found["notes"][0]) == (
+        pytest.approx(1),
+        True,
+    )
 
 
 def test_a_copy_of_a_run_is_no_repeat(compare):
@@ -277,7 +279,7 @@ def test_a_copy_of_a_run_is_no_repeat(compare):
 def test_two_machines_of_one_name_are_not_pooled(refused):
     others = {n: {"gpu": {"uuid": f"GPU-other-{n}"}} for n in range(8)}
     node("a"), node("b"), node("b", run="other", odd=others)
-    assert "no GPU in common" in refused("compare", "fleet/a", "fleet/b")
+    assert "not one machine's runs" in refused("compare", "fleet/a", "fleet/b")
 
 
 def test_a_gpu_that_one_repeat_lacks_fails_the_run(run):
@@ -286,11 +288,11 @@ def test_a_gpu_that_one_repeat_lacks_fails_the_run(run):
 
 
 def test_a_leader_is_named_only_if_it_beats_every_rival(run):
-    node("a", 1, 1.06, noise=0), node("b", 1, 1.02, noise=0)
-    for repeat, speed in enumerate((0.9, 1.0, 1.1)):
+    node("a", 1, 1.04, noise=0), node("b", 1, 1.01, noise=0)
+    for repeat, speed in enumerate((0.98, 1.0, 1.02)):
         node("c", 1, speed, noise=0, repeat=repeat)
     answer = run("compare", "fleet/a", "fleet/b", "fleet/c").out
-    assert answer.startswith("A (a) and C (c) lead")
+    assert answer.startswith("single: A (a) and C (c) are level")
 
 
 @pytest.mark.parametrize("lost", ["a log", "a repeat's logs", "the slow rates"])

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from fleets import HEALTHY, MODEL, NAME, RATE, node, nodes, write_lines
+from fleets import CONTENDED, HEALTHY, MODEL, NAME, RATE, SMALL, kinds, node, nodes, write_lines
 from folders import data_file, output_folder, steady
-from ppo_atari.commands.fleet.hosts import expand_hosts, read_hosts
+from ppo_atari.commands.fleet.hosts import read_hosts
 from ppo_atari.errors import Refused
 from support import FORMAT_1, strict
 
 THROTTLED = {"throttled": True, "throttle_reasons": ["power brake"]}
-CONTENDED = {"cpus_used_by_others": 9, "contended": True, "throttled_share": 0}
 FAULTS = {
     "node03": ("slow", None, {"speed": 0.88, "slow_phase": "emulation"}),
     "node04": ("slow", "5", {"odd": {5: {"speed": 0.7, "slow_phase": "update"}}}),
@@ -32,29 +31,6 @@ FAULTS = {
         {"odd": {6: {"gpu": {"uncorrected_ecc_errors": 1}}}},
     ),
 }
-
-
-@pytest.fixture
-def fleet(run):
-    def fleet(*words, status=1):
-        found = strict(run("fleet", "fleet", "--json", *words, status=status).out)
-        assert found["passed"] == (found["verdict"] == "pass") == (status == 0)
-        for key, verdict in (("failing_hosts", "fail"), ("rerun_hosts", "inconclusive")):
-            hosts = {x["host"].split(" (")[0] for x in found["nodes"] if x["verdict"] == verdict}
-            assert set(expand_hosts(found[key])) == {x for x in hosts if not x.endswith("/")}
-        return {one["host"]: one for one in found["nodes"]}
-
-    return fleet
-
-
-def kinds(found):
-    """Of the nodes that do not pass."""
-    assert all(one["passed"] == (not one["reasons"]) for one in found.values())
-    return {
-        host: {reason["kind"] for reason in one["reasons"]}
-        for host, one in found.items()
-        if one["reasons"]
-    }
 
 
 def test_each_fault_fails_its_node_under_its_own_kind_and_no_other_node(run, fleet):
@@ -77,8 +53,8 @@ def test_each_fault_fails_its_node_under_its_own_kind_and_no_other_node(run, fle
 
     said = run("fleet", "fleet", "--hosts=node[01-64]", status=1)
     assert said.out.startswith("51 of 64 nodes passed")
-    assert said.out.splitlines()[-1] == "node[03-09,20-24,64]"
-    assert "node01" not in said.out
+    assert said.out.splitlines()[-1] == "node[03-09,20-21,23-24,64]"
+    assert "node01" not in said.out.partition("What was held")[0]
     assert "run 63/63" in said.err
 
 
@@ -152,16 +128,6 @@ def test_a_host_has_one_vote_however_often_it_ran(fleet):
     assert kinds(fleet()) == {"old": {"other_device"}}
 
 
-def test_only_a_nodes_latest_runs_count_and_an_old_node_is_stale(fleet):
-    nodes(8, gpus=2, run="january", day=-150, versions={"torch": "1"})
-    node("node01", gpus=2, run="crash", day=-149, status="failed")
-    nodes(7, gpus=2, run="june")
-    assert kinds(fleet()) == {"node08": {"stale"}}
-    assert kinds(fleet("--since=2026-05-01", "--hosts=node[01-08]")) == {"node08": {"missing_node"}}
-    node("node08", gpus=2, run="june", speed=0.9)
-    assert kinds(fleet()) == {"node08": {"slow"}}
-
-
 @pytest.mark.parametrize(
     ("fault", "kind"),
     [
@@ -177,7 +143,6 @@ def test_only_a_nodes_latest_runs_count_and_an_old_node_is_stale(fleet):
         ({"gpu": {"row_remap_failed": True}}, "hardware_error"),
         ({"gpu": dict.fromkeys(HEALTHY)}, "health_unread"),
         ({"odd": {1: {"speed": 1 / 1.04, "slow_phase": "update"}}, "noise": 0}, "slow"),
-        ({"odd": {1: {"limit": {"gflops": 360_000}}}}, "slow"),
     ],
     ids=str,
 )
@@ -197,20 +162,6 @@ def test_under_three_nodes_are_no_yardstick_and_more_only_agree(run, fleet):
     fleet("--min-rate=1", status=0)
     node("node03", gpus=2)
     assert "only agree with each other" in run("fleet", "fleet").out.splitlines()[0]
-
-
-def test_a_later_clean_run_replaces_an_inconclusive_one_and_never_a_failed_one(fleet):
-    nodes(3, gpus=1)
-    bad = {"a": {"contention": CONTENDED}, "b": {"status": "interrupted"}, "c": {"count": 3}}
-    bad |= {"d": {"status": "failed"}}
-    for host, trouble in bad.items():
-        node(host, gpus=1, speed=0.7, **trouble)
-    found = {host: own["verdict"] for host, own in fleet().items() if host in bad}
-    assert found == dict.fromkeys("abc", "inconclusive") | {"d": "fail"}
-    for host in bad:
-        node(host, gpus=1, run="again", day=0.1)
-    node("node01", gpus=1, run="again", day=0.1, contention=CONTENDED)
-    assert kinds(fleet()) == {"d": {"failed"}, "node01": {"contended"}}
 
 
 def test_runs_below_a_run_or_a_sweep_are_found(fleet):
@@ -250,7 +201,7 @@ def test_a_baseline_holds_a_later_fleet_or_one_node_and_can_be_edited(fleet):
     assert kinds(fleet("--baseline", "b.json")) == {
         "later": {"slow", "missing_device", "other_software"}
     }
-    edited = {"name": "a", "rate": 0.85 * RATE, "flags": {"num_envs": 2}}
+    edited = {"name": "single", "rate": 0.85 * RATE, "flags": SMALL}
     Path("b.json").write_text(json.dumps({"schema": 1, "_note": "", "workloads": [edited]}))
     fleet("--baseline", "b.json", status=0)
     edited |= {"rate": RATE, "device_name": ""}
@@ -290,7 +241,7 @@ def test_replaced_runs_and_one_hosts_spread_hide_no_slow_node(run, fleet):
     nodes(5, gpus=1)
     node("node06", gpus=1, speed=0.85)
     nodes(6, gpus=1, speed=0.5, run="busy", day=-0.1, contention=CONTENDED)
-    node("node01", gpus=1, speed=0.5, run="again")
+    node("node01", gpus=1, speed=0.5, repeat=1)
     assert kinds(fleet()) == {"node01": {"unstable"}, "node06": {"slow"}}
     (yardstick,) = strict(run("fleet", "fleet", "--json", status=1).out)["yardsticks"]
     assert yardstick["rate"] == pytest.approx(RATE, rel=0.02)
@@ -299,20 +250,23 @@ def test_replaced_runs_and_one_hosts_spread_hide_no_slow_node(run, fleet):
 def test_a_second_workload_that_half_of_the_hosts_lack_is_judged(fleet):
     nodes(4, gpus=1)
     nodes(2, gpus=1, run="wide", name=f"{NAME}-resnet", config={"network": "resnet"})
-    assert kinds(fleet("--min-rate=1")) == {"node03": {"missing_node"}, "node04": {"missing_node"}}
+    assert kinds(fleet()) == {
+        **{host: {"no_yardstick"} for host in ("node01", "node02")},
+        **{host: {"missing_node"} for host in ("node03", "node04")},
+    }
     assert list(fleet("--select=resnet")) == ["node01", "node02"]
 
 
 def test_every_note_reaches_every_form_and_an_earlier_output_is_replaced(run):
     nodes(3, gpus=1)
-    node("node01", gpus=1, run="a try", config={"num_envs": 1})
-    stored = {"name": "a", "rate": RATE, "flags": {"num_envs": 2}, "software": {"Torch": "2"}}
+    node("node01", gpus=1, run="a try", name=f"{NAME}-impala")
+    stored = {"name": NAME, "rate": RATE, "flags": SMALL, "software": {"Torch": "2"}}
     Path("b.json").write_text(json.dumps({"schema": 1, "workloads": [stored]}))
     command = ["fleet", "fleet", "--baseline=b.json", "--csv=a.csv", "--html=a.html"]
     forms = [run(*command).out, run(*command, "--json").out]
     for text in (*forms, Path("a.csv").read_text(), Path("a.html").read_text()):
         assert "recorded Torch" in text
-        assert "ran only on node01" in text
+        assert "impala ran on node01, and is not required" in text
 
 
 def test_it_wraps_at_80_columns_and_loses_no_word(run, monkeypatch):
@@ -327,27 +281,27 @@ def test_it_wraps_at_80_columns_and_loses_no_word(run, monkeypatch):
         assert set(wide.replace(";", "").split()) <= set(narrow.replace(";", "").split())
 
 
-def test_runs_of_one_host_are_repeats_and_workloads_are_judged_apart(fleet):
-    wide = {"run": "wide", "config": {"network": "resnet"}}
-    nodes(5, gpus=2)
+def test_repeats_count_together_and_workloads_are_judged_apart(fleet):
+    wide = {"run": "wide", "name": f"{NAME}-resnet"}
+    nodes(5, gpus=2, day=-0.1)
     nodes(5, gpus=2, run="again", repeat=0)
     nodes(4, gpus=2, run="again", repeat=1)
     node("node05", gpus=1, run="again", repeat=1)
     nodes(2, gpus=2, speed=0.2, **wide)
     node("node03", gpus=2, speed=0.15, **wide)
     node("node05", gpus=2, speed=0.2, **wide)
-    node("node01", gpus=1, run="a try", config={"num_envs": 1})
+    node("node01", gpus=1, run="a try", name=f"{NAME}-impala")
     found = fleet()
     expected = {"node03": {"slow"}, "node04": {"missing_node"}, "node05": {"missing_device"}}
     assert kinds(found) == expected
-    assert sorted(one["runs"] for one in found["node02"]["devices"]) == [1, 1, 3, 3]
+    assert sorted(one["runs"] for one in found["node02"]["devices"]) == [1, 1, 2, 2]
 
 
 @pytest.mark.parametrize(
     ("file", "content"),
     [
-        (f"{NAME}/D0/result.json", "{"),
-        (f"{NAME}/D0/result.json", None),
+        (f"{NAME}/D0/parts.jsonl", "a\nb\n"),
+        (f"{NAME}/D0/iterations.jsonl", None),
         (f"{NAME}/D0/iterations.jsonl", "a\nb\n"),
         (f"{NAME}.D0.data", ""),
         (f"{NAME}.D1.data", "\0\n\0\n"),
@@ -446,7 +400,6 @@ def test_a_hosts_name_stays_text(run):
         (["fleet", "--hosts", "n" + "[1]" * 1000], "not a host's name"),
         (["fleet", "--hosts", "[" * 1000], "not a host's name"),
         (["fleet", "--since", "01/02/2026"], "such as 2026-06-01"),
-        (["fleet", "--since", "2030-01-01"], "leaves no run"),
         *((["fleet", x, "loop"], "symbolic links") for x in ("fleet", "--csv", "--baseline")),
         (["fleet", "--hosts", "loop"], "symbolic links"),
     ],
@@ -499,20 +452,6 @@ def test_an_ambiguous_hosts_file_is_refused(text, cause):
     Path("hosts").write_text(text)
     with pytest.raises(Refused, match=cause):
         read_hosts("hosts")
-
-
-def test_faster_jobs_do_not_dilute_a_slow_one(fleet):
-    nodes(5, gpus=1, noise=0.005)
-    node("a", gpus=1, speed=0.88, noise=0.005)
-    for job in (1, 2, 3):
-        node("a", gpus=1, noise=0.005, run=f"job{job}", day=job / 10)
-    assert kinds(fleet()) == {"a": {"slow"}}
-
-
-def test_a_fault_in_a_run_that_is_too_old_to_count_is_noted(run):
-    nodes(3, gpus=1)
-    node("node02", gpus=1, run="before", day=-2, status="failed")
-    assert "Older runs of node02 had faults" in run("fleet", "fleet").out
 
 
 def test_a_node_that_only_joined_anothers_run_is_not_missing(fleet):

@@ -1,5 +1,6 @@
 import csv
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -188,3 +189,15 @@ def test_a_seed_that_ran_out_of_time_counts_as_one_that_missed_the_target(run):
 def test_a_group_of_survivors_is_pointed_out(scores):
     trained("Pong", 1, 20), trained("Pong", 2, -20, steps=1000, status="failed")
     assert "1 run did not succeed" in scores()["notes"][0]
+
+
+def test_a_finished_run_is_shown_beside_its_lengthened_copy(scores):
+    flags = SHORT | {"num_steps": 32}
+    first = ppo_atari.Config(**flags | {"output_dir": Path("runs/first")})
+    ppo_atari.train(first, envs=vector(Cue(), Cue()))
+    shutil.copytree("runs/first", "runs/longer")
+    longer = {"num_iterations": 2 * flags["num_iterations"], "cpus": 1, "output_dir": None}
+    longer["resume"] = Path("runs/longer")
+    ppo_atari.train(ppo_atari.Config(**flags | longer), envs=vector(Cue(), Cue()))
+    folders = [seed["folders"] for game in scores()["games"] for seed in game["runs"]]
+    assert sorted(folders) == [["runs/first"], ["runs/longer"]]

@@ -36,8 +36,9 @@ def test_repeats_open_and_meet_their_own_baseline(run):
     report = strict(run("report", STORED / "repeats", "--json").out)
     assert (report["fail"], report["rates"], len(report["repeats"]["rates"])) == (0, 20, 2)
     command = ["fleet", STORED / "repeats", "--baseline", STORED / "baseline.json", "--json"]
-    (node,) = strict(run(*command, status=1).out)["nodes"]
-    assert {reason["kind"] for reason in node["reasons"]} == {"contended"}  # As the runs recorded.
+    verdict = strict(run(*command).out)
+    (node,) = verdict["nodes"]
+    assert any("contended" in note for note in verdict["notes"])  # As the runs recorded.
     # The baseline holds milabench's trimmed mean, and a rate is now steps over their time.
     assert node["devices"][0]["of_yardstick"] == pytest.approx(0.9893537)
 

@@ -18,4 +18,11 @@ while what == "wait" and not Path("go").exists():
     time.sleep(0.05)
 load = {"cpus_used_by_others": 9, "contended": what == "contended", "throttled_share": 0}
 folder, day = Path(flags["--base"], "runs", flags["--run-name"]), int(job[-1]) / 100
-process(folder, os.environ["SLURMD_NODENAME"], 0, [RATE] * 12, day=day, contention=load)
+process(
+    folder,
+    os.environ["SLURMD_NODENAME"],
+    0,
+    [RATE] * (3 if what == "contended" else 12),
+    day=day,
+    contention=load,
+)

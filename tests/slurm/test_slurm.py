@@ -57,8 +57,8 @@ def test_the_manuals_command_accepts_a_node_and_names_one_that_slurm_does_not_kn
     assert (good["verdict"], good["devices"][0]["rate"] > 0) == ("pass", True), good
     assert "no such node" in unknown["reasons"][0]["text"]
     assert found["failing_hosts"] == "node99"
-    assert "NODE01" in Path("acceptance/fleet.html").read_text()
-    assert "NODE01" in Path("acceptance/fleet.csv").read_text()
+    assert "node01" in Path("acceptance/fleet.html").read_text()
+    assert "node01" in Path("acceptance/fleet.csv").read_text()
 
 
 @pytest.fixture

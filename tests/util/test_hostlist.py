@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppo_atari.commands.fleet.hosts import compress_hosts, expand_hosts
+from ppo_atari.util.hostlist import compress_hosts, expand_hosts
 
 
 @pytest.mark.parametrize(
     ("text", "hosts"),
     [
         ("node[08-10,12]", "node08 node09 node10 node12"),
-        ("n[9-11]-ib,login", "n9-ib n10-ib n11-ib login"),
+        ("login,n9-ib,n10-ib", "login n9-ib n10-ib"),  # scontrol refuses n[9-10]-ib.
         ("r1n[1-2],r2n1", "r1n1 r1n2 r2n1"),
     ],
 )

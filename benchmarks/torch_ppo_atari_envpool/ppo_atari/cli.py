@@ -21,7 +21,7 @@ from ppo_atari.version import __version__
 COMMANDS = {
     "train": "one training process",
     "bench": "the benchmark through voir alone, into a run folder in milabench's format",
-    "report": "a run's rate, what limited it, and whether it is sound",
+    "report": "a run's rate, what limited it, and whether it is valid",
     "compare": "which machine is fastest, for the money and for the power?",
     "accept": "run on every node through Slurm, and judge them as fleet does",
     "fleet": "which nodes and GPUs of a cluster pass?",

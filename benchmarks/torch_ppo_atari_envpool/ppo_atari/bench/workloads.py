@@ -25,8 +25,8 @@ from ppo_atari.config.options import Count, Option
 from ppo_atari.envs.atari import resolve_game
 from ppo_atari.errors import Refused
 from ppo_atari.host.machine import TUNING_VARIABLES
-from ppo_atari.measurements.loading import OUR_NAME, TRAIN
 from ppo_atari.measurements.rows import Measurement
+from ppo_atari.measurements.workload_names import OUR_NAME, TRAIN
 from ppo_atari.runtime.launch_protocol import LauncherInfo, by_flag, selects_a_device
 from ppo_atari.runtime.launcher import read_launcher
 from ppo_atari.util.files import PACK

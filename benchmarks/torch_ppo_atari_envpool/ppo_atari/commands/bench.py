@@ -24,8 +24,6 @@ from ppo_atari.config.options import Options
 from ppo_atari.envs.atari import resolve_game
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.machine import host_name
-from ppo_atari.measurements.comparison import Side, sides_of
-from ppo_atari.measurements.findings import refuse_a_failed_run
 from ppo_atari.measurements.loading import load_run
 from ppo_atari.measurements.rows import Measurement
 from ppo_atari.output.writing import Outputs
@@ -33,6 +31,9 @@ from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
 from ppo_atari.util.files import LockedFolder, default_parent, new_folder
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import is_file_name
+from ppo_atari.verdicts.assessment import assess_run
+from ppo_atari.verdicts.comparison import Side
+from ppo_atari.verdicts.policy import refuse_a_failed_run
 
 
 @dataclass(frozen=True)
@@ -86,16 +87,15 @@ def run(words: Sequence[str]) -> None:
             _run_once(commands_for(workload, typed, gpus, folder.path, repeat), folder, stop)
             if stop.signal_number:
                 break
-    made = load_run(folder.path)
-    report = Report(made)
+    assessment = assess_run(load_run(folder.path))
     print()
-    Outputs("bench").write(report.document(short=True))
+    Outputs("bench").write(Report(assessment).document(short=True))
     if stored:
         print("\nA is the stored run, and B this one.\n")
-        sides = [Side("A", stored[0].run, stored), Side("B", folder.path, made)]
+        sides = [Side("A", stored[0].run, assess_run(stored)), Side("B", folder.path, assessment)]
         Outputs("bench").write(compare.document([sides]))
     stop.check()
-    refuse_a_failed_run(report.findings)
+    refuse_a_failed_run(assessment.findings)
 
 
 def _stored_run(options: BenchOptions) -> list[Measurement]:
@@ -103,8 +103,7 @@ def _stored_run(options: BenchOptions) -> list[Measurement]:
         raise Refused("--like and --config each name a workload: drop one of them")
     if not options.like:
         return []
-    (only,) = sides_of("A", options.like, load_run(options.like, options.select))
-    return only.rows
+    return load_run(options.like, options.select)
 
 
 def _run_once(commands: list[Command], folder: LockedFolder, stop: StopRequest) -> None:

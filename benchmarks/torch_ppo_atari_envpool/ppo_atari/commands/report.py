@@ -1,9 +1,10 @@
-"""`ppo-atari report`: one run's rate, what limited it, and whether it is sound."""
+"""`ppo-atari report`: one run's rate, what limited it, and whether it is valid."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from tyro.conf import Positional
@@ -14,18 +15,12 @@ from ppo_atari.config.config import FRAMES_PER_STEP
 from ppo_atari.config.options import Options
 from ppo_atari.errors import Refused
 from ppo_atari.measurements import explanation
-from ppo_atari.measurements.findings import (
-    BUSY_CPUS,
-    DISTURBANCES,
-    Verdict,
-    findings_of_run,
-    refuse_a_failed_run,
-    worst,
-)
-from ppo_atari.measurements.loading import load_run
+from ppo_atari.measurements.aggregate import LAST_GAMES, aggregate
+from ppo_atari.measurements.loading import is_a_run, load, load_run
 from ppo_atari.measurements.milabench_log import columns_of
-from ppo_atari.measurements.rows import IDENTITIES, LAST_GAMES, Measurement, grouped, pool
-from ppo_atari.measurements.uncertainty import LEVEL, margin, running_mean
+from ppo_atari.measurements.rows import Measurement, grouped
+from ppo_atari.measurements.uncertainty import LEVEL, running_mean
+from ppo_atari.measurements.workload_names import short_name
 from ppo_atari.output.document import (
     Block,
     Chart,
@@ -49,14 +44,25 @@ from ppo_atari.results.records import (
 )
 from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted, figure
+from ppo_atari.verdicts import noise
+from ppo_atari.verdicts.assessment import Assessment, assess_run
+from ppo_atari.verdicts.comparison import assess_one_machine
+from ppo_atari.verdicts.policy import BUSY_CPUS, DISTURBANCES, Verdict, refuse_a_failed_run
+
+_VERDICTS = {
+    Verdict.PASS: "The run is valid.",
+    Verdict.INCONCLUSIVE: "The run is inconclusive, so its rate may not be the machine's:",
+    Verdict.FAIL: "The run fails, so its rate must not be relied on:",
+}
+_FEWEST_GAMES_FOR_A_CURVE = 5 * RECENT_GAMES  # A shorter one shows the noise of its window.
 
 
 @dataclass(frozen=True)
 class ReportOptions(Options):
-    """Print a run's rate, what limited it, and whether it is sound."""
+    """Print a run's rate, what limited it, and whether it is valid."""
 
     run: Positional[Path]
-    """A run folder of milabench or `bench`, an output folder of `train`, or a sweep."""
+    """A run folder, an output folder of `train`, a sweep, or a folder of one machine's runs."""
     json: bool = False
     """Print JSON."""
     html: Path | None = None
@@ -77,79 +83,120 @@ def run(words: Sequence[str]) -> None:
             raise Refused(f"{options.run} is a sweep, and --check is for one run: drop --check")
         outputs.write(stored_document(options.run))
         return
-    report = Report(load_run(options.run, options.select))
-    outputs.write(report.document(options.short))
+    assessment = _assess(options.run, options.select)
+    outputs.write(Report(assessment).document(options.short))
     if options.check:
-        refuse_a_failed_run(report.findings)
+        refuse_a_failed_run(assessment.findings)
 
 
-_SOUND = {
-    Verdict.PASS: "The run is sound.",
-    Verdict.INCONCLUSIVE: "The run is inconclusive, so its rate may not be the machine's:",
-    Verdict.FAIL: "The run fails, so its rate must not be relied on:",
-}
-_FEWEST_GAMES_FOR_A_CURVE = 5 * RECENT_GAMES  # A shorter one shows the noise of its window.
+def _assess(path: Path, select: str | None) -> Assessment:
+    if is_a_run(path):
+        return assess_run(load_run(path, select))
+    assessments = assess_one_machine(path, load([path], select))
+    if len(assessments) > 1:
+        names = ", ".join(map(short_name, assessments))
+        raise Refused(f"{path} holds {names}: --select one of them")
+    (assessment,) = assessments.values()
+    return assessment
+
+
+def warning_notes(assessment: Assessment, where: str = "") -> list[Note]:
+    """Return a note for each finding, and one that says how many attempts were replaced."""
+    notes = []
+    for finding in assessment.findings:
+        message = assessment.message(finding)
+        if finding.verdict == Verdict.PASS:
+            notes.append(Note(f"Note{where}: {message}."))
+        else:
+            notes.append(Note(f"Warning{where}: {message}.", finding.verdict))
+    earlier = assessment.history.earlier
+    if earlier:
+        folders = ", ".join(str(attempt.folder) for attempt in earlier)
+        attempts = counted(len(earlier), "earlier attempt")
+        notes.append(Note(f"Note{where}: the newest attempt replaces {attempts} ({folders})."))
+    return notes
+
+
+def warning_data(assessment: Assessment) -> list[dict[str, Any]]:
+    return [
+        {
+            "kind": finding.kind,
+            "process": finding.process,
+            "message": assessment.message(finding),
+            "verdict": finding.verdict,
+        }
+        for finding in assessment.findings
+    ]
 
 
 class Report:
-    def __init__(self, rows: Sequence[Measurement]) -> None:
-        self.findings = findings_of_run(rows)
-        self._verdict, _ = worst(self.findings)
-        self._rows = [row for row in rows if row.is_last]
+    def __init__(self, assessment: Assessment) -> None:
+        self._assessment = assessment
+        self._rows = assessment.rows
+        self._measured = assessment.measured
         self._first = next((row for row in self._rows if row.flags), self._rows[0])
-        # One run's processes are averaged whatever they are. The findings say if they differ.
-        self._pooled = pool(self._rows, across=IDENTITIES)
         self._columns = columns_of([row.for_milabench for row in self._rows])
-        checks = [row.result.self_check for row in rows if row.result.self_check]
-        self._check = merged_checks(checks, min((x.checked for x in checks), key=len, default=[]))
+        self._check = self._merged_self_check()
         self._limit = self._share_of_the_limit()
         self._arithmetic = self._achieved_arithmetic()
 
     def document(self, short: bool = False) -> Document:
-        first, verdict, dates = self._first, self._verdict, explanation.describe_dates(self._rows)
-        checked = f" Its self-check {_outcome(self._check)}." if self._check else ""
-        figures: list[Block] = [
-            Text(self._rate(), "answer"),
-            *(Text(str(x.result.target).capitalize() + ".") for x in self._rows if x.result.target),
-            Text(self._limits()),
-        ]
-        judgement: list[Block] = [
-            Text(_SOUND[verdict] + checked * (verdict == Verdict.PASS), verdict),
-            *(Note(f"Warning: {x.message}.", x.verdict.replace("pass", "")) for x in self.findings),
-        ]
-        blocks: list[Block] = [
-            *(figures + judgement if verdict == Verdict.PASS else judgement + figures),
-            Facts(
-                [
-                    *self._main_facts(),
-                    *([] if short else self._details()),
-                    ("Folder", str(first.run)),
-                ]
-            ),
-        ]
+        first, verdict = self._first, self._assessment.verdict
+        figures: list[Block] = [Text(self._rate(), "answer")]
+        for row in self._rows:
+            if row.result.target:
+                figures.append(Text(f"{str(row.result.target).capitalize()}."))
+        figures.append(Text(self._limits()))
+
+        sentence = _VERDICTS[verdict]
+        if self._check and verdict == Verdict.PASS:
+            sentence += f" Its self-check {_outcome(self._check)}."
+        judgement: list[Block] = [Text(sentence, verdict), *warning_notes(self._assessment)]
+        blocks = figures + judgement if verdict == Verdict.PASS else judgement + figures
+
+        facts = [("Earlier", str(rates)) for rates in self._earlier_rates()]
+        facts.append(("Workload", explanation.describe_workload(first)))
+        if not short:
+            facts += [*self._machine_facts(), *self._speed_facts(), *self._other_facts()]
+        facts.append(("Folder", str(first.run)))
+        blocks.append(Facts(facts))
         if not short:
             blocks += [Charts(self._charts), *self._process_table(), *self._milabench_table()]
-        return Document(f"{first.host or 'A run'}: {first.name}, {dates}", blocks, self._data())
+        title = f"{first.host or 'A run'}: {first.name}, {explanation.describe_dates(self._rows)}"
+        return Document(title, blocks, self._data())
 
-    # The figures
+    def _merged_self_check(self) -> SelfCheckOutcome | None:
+        rows = [row for attempt in self._assessment.history.current for row in attempt.rows]
+        checks = [row.result.self_check for row in rows if row.result.self_check]
+        moments = min((check.checked for check in checks), key=len, default=[])
+        return merged_checks(checks, moments)
+
+    def _earlier_rates(self) -> list[object]:
+        return [rates for row in self._rows for rates in row.result.earlier_rates]
 
     def _share_of_the_limit(self) -> dict[str, Any] | None:
         def mean(name: str) -> float | None:
-            return self._pooled.mean(lambda row: getattr(row.result.limit, name, None))
+            return self._measured.mean(lambda row: getattr(row.result.limit, name, None))
 
-        if not (most := mean("steps_per_second")):
+        limit = mean("steps_per_second")
+        if not limit:
             return None
-        rate = self._pooled.rate if self._does_all_epochs else None
-        if rate and rate > most:  # Something that the machine could not see slowed the probe.
+        rate = self._measured.rate if self._does_all_epochs else None
+        if rate and rate > limit:  # Something that the machine could not see slowed the probe.
             return None
-        others = {name: mean(name) for name in ("emulator_steps_per_second", "gflops")}
-        return {"steps_per_second": most, **others, "share": rate and rate / most}
+        return {
+            "steps_per_second": limit,
+            "emulator_steps_per_second": mean("emulator_steps_per_second"),
+            "gflops": mean("gflops"),
+            "share": rate and rate / limit,
+        }
 
     def _achieved_arithmetic(self) -> dict[str, Any] | None:
-        flop, rate = self._first.result.flop_per_step, self._pooled.rate
+        flop, rate = self._first.result.flop_per_step, self._measured.rate
         if not (flop and rate and self._does_all_epochs):
             return None
-        gflops, best = rate * flop / 1e9, self._limit and self._limit["gflops"]
+        gflops = rate * flop / 1e9
+        best = self._limit and self._limit["gflops"]
         return {"flop_per_step": flop, "gflops": gflops, "share": gflops / best if best else None}
 
     @property
@@ -157,49 +204,49 @@ class Report:
         return bool(self._first.flags and not self._first.flags.target_kl)
 
     def _game_score(self) -> dict[str, Any] | None:
-        games = min((len(row.games) for row in self._pooled.rows), default=0)
+        games = min((len(row.games) for row in self._measured.rows), default=0)
         if games < RECENT_GAMES:
             return None
-        normalised = explanation.normalised_score(self._pooled)
         return {
-            "mean": self._pooled.score,
+            "mean": self._measured.score,
             "games": min(games, LAST_GAMES),
-            "human_normalised": normalised,
+            "human_normalised": explanation.normalised_score(self._measured),
         }
 
     def _repeats(self) -> dict[str, Any] | None:
-        if len(rates := self._pooled.rates_of_repeats) < 2:
+        rates = self._measured.rates_of_repeats
+        if len(rates) < 2:
             return None
-        mean, factor = sum(rates) / len(rates), margin(self._pooled.error)
+        mean, factor = fmean(rates), noise.margin(self._measured)
         interval = mean / factor, mean * factor
         return {"rates": rates, "mean": mean, "interval": interval, "confidence": LEVEL}
 
     def _data(self) -> dict[str, Any]:
-        first, pooled = self._first, self._pooled
+        first, measured = self._first, self._measured
         return to_json(self._columns) | {
             "run": first.run,
             "name": first.name,
             "launcher": first.launcher,
             "started_at": first.started and first.started.isoformat(timespec="seconds"),
-            "verdict": self._verdict,
-            "warnings": self.findings,
-            "steps_per_second": pooled.rate,
-            "frames_per_second": pooled.rate and pooled.rate * FRAMES_PER_STEP,
+            "verdict": self._assessment.verdict,
+            "warnings": warning_data(self._assessment),
+            "steps_per_second": measured.rate,
+            "frames_per_second": measured.rate and measured.rate * FRAMES_PER_STEP,
             "rates": sum(len(row.for_milabench.rates) for row in self._rows),
             "repeats": self._repeats(),
-            "phases": pooled.shares,
-            "gpu_load": explanation.gpu_load(pooled),
-            "device_busy": explanation.device_busy(pooled),
-            "waiting": explanation.waiting(pooled),
-            "bottleneck": explanation.bottleneck(pooled),
+            "phases": measured.shares,
+            "gpu_load": explanation.gpu_load(measured),
+            "device_busy": explanation.device_busy(measured),
+            "waiting": explanation.waiting(measured),
+            "bottleneck": explanation.bottleneck(measured),
             "limit": self._limit,
             "arithmetic": self._arithmetic,
-            "energy": pooled.energy,
+            "energy": measured.energy,
             "game_score": self._game_score(),
             "self_check": self._check,
             "slurm_job": first.result.slurm_job,
             "processes": [_process_data(row) for row in self._rows if row.gives_rates],
-            "earlier_rates": [one for row in self._rows for one in row.result.earlier_rates],
+            "earlier_rates": self._earlier_rates(),
             "workload": dict(first.workload.flags) if first.flags and first.workload else {},
             "engine": first.workload and first.workload.engine,
             "machine": first.result.machine,
@@ -207,139 +254,148 @@ class Report:
             "resources": first.result.resources if first.folder else {},
         }
 
-    # The words
-
     def _rate(self) -> str:
-        pooled, first = self._pooled, self._first
-        if not pooled.rate:
+        measured, first = self._measured, self._first
+        if not measured.rate:
             return "No rate was measured."
-        found, processes = f"{pooled.rate:,.1f} steps/s", pooled.gpus // first.ranks
+        text = f"{measured.rate:,.1f} steps/s"
+        processes = measured.gpus // first.ranks
         if processes > 1:
             noun = "GPU" if first.result.machine.accelerator else "process"
-            found += f" for each of {counted(processes, noun)}"
+            text += f" for each of {counted(processes, noun)}"
         elif first.ranks > 1:
-            found += f" over {first.ranks} ranks"
-        repeats = len(pooled.rates_of_repeats)
-        if interval := pooled.interval:
-            low, high = (f"{factor - 1:+.1%}" for factor in interval)
+            text += f" over {first.ranks} ranks"
+        interval = noise.interval(measured)
+        if interval:
+            low, high = interval
+            repeats = len(measured.rates_of_repeats)
             basis = f"between {repeats} runs" if repeats > 1 else "within the run"
-            found += f" ({LEVEL:.0%} interval {basis}: {low} to {high})"
-        return found
+            text += f" ({LEVEL:.0%} interval {basis}: {low - 1:+.1%} to {high - 1:+.1%})"
+        return text
 
     def _limits(self) -> str:
-        was_disturbed = any(x.kind in (*BUSY_CPUS, *DISTURBANCES) for x in self.findings)
-        if was_disturbed or not self._pooled.rows:  # Its phases then say nothing of the hardware.
+        kinds = {finding.kind for finding in self._assessment.findings}
+        was_disturbed = kinds & (BUSY_CPUS | DISTURBANCES)
+        if was_disturbed or not self._measured.rows:  # Its phases say nothing of the hardware.
             return ""
+        bottleneck = explanation.bottleneck(self._measured)
         share = self._limit and self._limit["share"]
-        reached = f"That is {share:.0%} of the hardware's limit. " if share else ""
-        return reached + explanation.bottleneck(self._pooled)
+        return f"That is {share:.0%} of the hardware's limit. {bottleneck}" if share else bottleneck
 
-    def _main_facts(self) -> list[tuple[str, str]]:
-        earlier = (one for row in self._rows for one in row.result.earlier_rates)
-        workload = explanation.describe_workload(self._first)
-        return [*(("Earlier", str(one)) for one in earlier), ("Workload", workload)]
-
-    def _details(self) -> Iterator[tuple[str, str]]:
-        first, pooled, resources = self._first, self._pooled, self._first.result.resources
-        yield "Machine", explanation.describe_machine(first, pooled.gpus or 1)
+    def _machine_facts(self) -> Iterator[tuple[str, str]]:
+        first, resources = self._first, self._first.result.resources
+        yield "Machine", explanation.describe_machine(first, self._measured.gpus or 1)
         if first.folder:
-            yield (
-                "CPU budget",
-                f"{resources.cpu_budget} ({resources.cpu_reason or resources.cpu_source})",
-            )
-        yield "Time", ", ".join(f"{name} {x:.0%}" for name, x in pooled.shares.items() if x > 0)
-        if first.flags and first.flags.overlap and pooled.shares:
-            yield "Overlap", _overlap(explanation.waiting(pooled))
-        if (busy := explanation.device_busy(pooled)) is not None:
-            yield (
-                "Device",
-                f"busy for {busy:.0%} of the time, counting the gaps between its kernels",
-            )
-        if (load := explanation.gpu_load(pooled)) is not None:
-            yield "GPU load", f"median {load:.0%}"
-        if limit := self._limit:
-            arithmetic = f", {limit['gflops']:,.0f} GFLOP/s" if limit["gflops"] else ""
-            alone = f"the emulator alone {limit['emulator_steps_per_second']:,.0f}{arithmetic}"
-            yield "Limit", f"{limit['steps_per_second']:,.0f} steps/s ({alone})"
-        if done := self._arithmetic:
-            share = f", which is {done['share']:.0%} of the device's best" if done["share"] else ""
-            each = f"{done['flop_per_step'] / 1e6:,.1f} MFLOP a step"
-            yield "Arithmetic", f"{done['gflops']:,.1f} GFLOP/s{share} ({each})"
-        if energy := pooled.energy:
-            each = f"at {energy.mean_watts:,.0f} W for each GPU"
-            yield "Energy", f"{energy.joules_per_step:.3g} J a step, {each}, without the CPUs"
+            reason = resources.cpu_reason or resources.cpu_source
+            yield "CPU budget", f"{resources.cpu_budget} ({reason})"
+
+    def _speed_facts(self) -> Iterator[tuple[str, str]]:
+        flags, measured = self._first.flags, self._measured
+        shares = [f"{phase} {share:.0%}" for phase, share in measured.shares.items() if share > 0]
+        yield "Time", ", ".join(shares)
+        if flags and flags.overlap and shares:
+            yield "Overlap", _overlap(explanation.waiting(measured))
+        busy = explanation.device_busy(measured)
+        if busy is not None:
+            text = f"busy for {busy:.0%} of the time, counting the gaps between its kernels"
+            yield "Device", text
+        gpu_load = explanation.gpu_load(measured)
+        if gpu_load is not None:
+            yield "GPU load", f"median {gpu_load:.0%}"
+        if self._limit:
+            parts = f"the emulator alone {self._limit['emulator_steps_per_second']:,.0f}"
+            if self._limit["gflops"]:
+                parts += f", {self._limit['gflops']:,.0f} GFLOP/s"
+            yield "Limit", f"{self._limit['steps_per_second']:,.0f} steps/s ({parts})"
+        if self._arithmetic:
+            text = f"{self._arithmetic['gflops']:,.1f} GFLOP/s"
+            if self._arithmetic["share"]:
+                text += f", which is {self._arithmetic['share']:.0%} of the device's best"
+            megaflop = self._arithmetic["flop_per_step"] / 1e6
+            yield "Arithmetic", f"{text} ({megaflop:,.1f} MFLOP a step)"
+
+    def _other_facts(self) -> Iterator[tuple[str, str]]:
+        energy = self._measured.energy
+        if energy:
+            power = f"at {energy.mean_watts:,.0f} W for each GPU"
+            yield "Energy", f"{energy.joules_per_step:.3g} J a step, {power}, without the CPUs"
         if self._check:
             yield "Self-check", _outcome(self._check) + _largest_error(self._check)
-        if score := self._game_score():
-            share = score["human_normalised"]
-            human = "" if share is None else f" ({share:.2f} human-normalised)"
-            yield (
-                "Game score",
-                f"{score['mean']:,.1f}{human}, the mean of the last {score['games']} games",
-            )
-        yield from (
-            ("GPU", _health(x))
-            for x in {x.uuid: x for row in self._rows for x in row.result.gpus}.values()
-        )
-        yield "Versions", ", ".join(f"{name} {number}" for name, number in first.software.items())
-        yield "Slurm job", first.result.slurm_job or ""
+        score = self._game_score()
+        if score:
+            text = f"{score['mean']:,.1f}"
+            if score["human_normalised"] is not None:
+                text += f" ({score['human_normalised']:.2f} human-normalised)"
+            yield "Game score", f"{text}, the mean of the last {score['games']} games"
+        latest_health = {gpu.uuid: gpu for row in self._rows for gpu in row.result.gpus}
+        for gpu in latest_health.values():
+            yield "GPU", _health(gpu)
+        versions = [f"{name} {number}" for name, number in self._first.software.items()]
+        yield "Versions", ", ".join(versions)
+        yield "Slurm job", self._first.result.slurm_job or ""
 
     def _process_table(self) -> Iterator[Block]:
-        if len(rows := [row for row in self._rows if row.gives_rates]) > 1:
-            cells = [
-                [
-                    x.process,
-                    _spans(x.result.resources.cpus),
-                    figure(pool([x]).rate),
-                    len(x.rates),
-                    x.ending,
-                ]
-                for x in rows
-            ]
+        table: list[list[object]] = []
+        for row in self._rows:
+            if row.gives_rates:
+                cpus, rate = _spans(row.result.resources.cpus or []), aggregate([row]).rate
+                table.append([row.process, cpus, figure(rate), len(row.rates), row.ending])
+        if len(table) > 1:
             yield Heading("Processes")
-            yield Table([["process", "CPUs", "steps/s", "rates", "ended"], *cells], left=2)
+            yield Table([["process", "CPUs", "steps/s", "rates", "ended"], *table], left=2)
 
     def _milabench_table(self) -> Iterator[Block]:
         forms = {"fail": "d", "n": "d", "sem%": ".1f", "std%": ".1f", "peak_memory": ".0f"}
-        cells = {key: figure(x, forms.get(key, ".2f")) for key, x in to_json(self._columns).items()}
+        columns = to_json(self._columns)
+        cells = [figure(value, forms.get(name, ".2f")) for name, value in columns.items()]
         yield Heading("milabench's columns")
-        yield Table([list(cells), list(cells.values())], left=0)
+        yield Table([list(columns), cells], left=0)
         trimmed = "perf is a trimmed mean of the iterations' rates, which hides a pause."
         yield Text(f"{self._first.name} was run by {self._first.launcher}. {trimmed}", "quiet")
 
     def _charts(self) -> Iterator[Chart]:
-        rates, loads, scores = [], [], []
-        for row in self._pooled.rows:
+        rates: list[Line] = []
+        loads: list[Line] = []
+        scores: list[Line] = []
+        for row in self._measured.rows:
             label = row.process if row.device is None else f"device {row.device}"
-            ends = list(itertools.accumulate(one.seconds for one in row.iterations))
+            ends = list(itertools.accumulate(iteration.seconds for iteration in row.iterations))
             rates.append(Line(label, ends, row.rates))
-            if budget := row.result.resources.cpu_budget:
-                used = [(one.cpu_seconds or 0) / one.seconds / budget for one in row.iterations]
-                loads.append(Line("CPU budget", ends, used))
-            start = (row.log.last_rate_at if row.log else 0) - row.seconds
-            measured = (one for one in row.readings if start <= one.time <= start + row.seconds)
-            for own in grouped(measured, lambda reading: reading.device).values():
-                loads.append(Line("GPU", [x.time - start for x in own], [x.load for x in own]))
+            loads += _load_lines(row, ends)
             if len(row.games) >= _FEWEST_GAMES_FOR_A_CURVE:
                 means = running_mean([game.score for game in row.games], RECENT_GAMES)
                 scores.append(Line(label, [game.step for game in row.games], means))
+        shares = self._measured.shares
         yield Chart("Rate over time", "measured seconds", "steps/s", rates)
-        yield Chart(
-            "Where the time went", "share of the time", bars=self._pooled.shares, in_percent=True
-        )
+        yield Chart("Where the time went", "share of the time", bars=shares, in_percent=True)
         yield Chart("Utilisation", "measured seconds", "busy", loads, in_percent=True)
         yield Chart("Learning curve", "steps", f"mean of the last {RECENT_GAMES} games", scores)
+
+
+def _load_lines(row: Measurement, ends: list[float]) -> Iterator[Line]:
+    budget = row.result.resources.cpu_budget
+    if budget:
+        used = [(it.cpu_seconds or 0) / it.seconds / budget for it in row.iterations]
+        yield Line("CPU budget", ends, used)
+    end = row.log.last_rate_at if row.log else 0
+    start = end - row.seconds
+    while_measuring = [reading for reading in row.readings if start <= reading.time <= end]
+    for readings in grouped(while_measuring, lambda reading: reading.device).values():
+        times = [reading.time - start for reading in readings]
+        yield Line("GPU", times, [reading.load for reading in readings])
 
 
 def _process_data(row: Measurement) -> dict[str, Any]:
     return {
         "label": row.process,
-        "steps_per_second": pool([row]).rate,
+        "steps_per_second": aggregate([row]).rate,
         "perf": columns_of([row.for_milabench]).perf,
         "rates": len(row.for_milabench.rates),
         "failure": row.failure,
         "cpus": row.result.resources.cpus,
-        **{name: getattr(row.result, name) for name in ("target", "energy", "gpus")},
+        "target": row.result.target,
+        "energy": row.result.energy,
+        "gpus": row.result.gpus,
     }
 
 
@@ -366,21 +422,28 @@ def _largest_error(check: SelfCheckOutcome) -> str:
 
 
 def _health(gpu: GpuHealth) -> str:
-    parts = [
-        gpu.uuid,
-        not gpu.was_read and "its health could not be read",
-        gpu.clock_mhz and f"{gpu.clock_mhz:,.0f} of {figure(gpu.max_clock_mhz, ',.0f')} MHz",
-        gpu.memory_clock_mhz and f"memory {gpu.memory_clock_mhz:,.0f} MHz",
-        gpu.power_limit_watts and f"power limit {gpu.power_limit_watts:,.0f} W",
-        gpu.max_temperature and f"at most {gpu.max_temperature:.0f} C",
-        gpu.pcie_width and f"{gpu.pcie_width} of {figure(gpu.max_pcie_width, 'd')} PCIe lanes",
-        gpu.ecc_enabled is not None and f"ECC {'on' if gpu.ecc_enabled else 'off'}",
-    ]
-    return ", ".join(str(part) for part in parts if part)
+    parts = [gpu.uuid]
+    if not gpu.was_read:
+        parts.append("its health could not be read")
+    if gpu.clock_mhz:
+        parts.append(f"{gpu.clock_mhz:,.0f} of {figure(gpu.max_clock_mhz, ',.0f')} MHz")
+    if gpu.memory_clock_mhz:
+        parts.append(f"memory {gpu.memory_clock_mhz:,.0f} MHz")
+    if gpu.power_limit_watts:
+        parts.append(f"power limit {gpu.power_limit_watts:,.0f} W")
+    if gpu.max_temperature:
+        parts.append(f"at most {gpu.max_temperature:.0f} C")
+    if gpu.pcie_width:
+        parts.append(f"{gpu.pcie_width} of {figure(gpu.max_pcie_width, 'd')} PCIe lanes")
+    if gpu.ecc_enabled is not None:
+        parts.append("ECC on" if gpu.ecc_enabled else "ECC off")
+    return ", ".join(parts)
 
 
-def _spans(cpus: list[int] | None) -> str:
-    """CPU ids in the kernel's form, such as 0-3,8."""
-    ids = set(cpus or ())
-    firsts, lasts = ([cpu for cpu in sorted(ids) if cpu + side not in ids] for side in (-1, 1))
-    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+def _spans(cpus: list[int]) -> str:
+    """Return CPU ids in the kernel's form, such as 0-3,8."""
+    ids = set(cpus)
+    firsts = [cpu for cpu in sorted(ids) if cpu - 1 not in ids]
+    lasts = [cpu for cpu in sorted(ids) if cpu + 1 not in ids]
+    spans = zip(firsts, lasts, strict=True)
+    return ",".join(f"{first}-{last}" if first < last else str(first) for first, last in spans)

@@ -16,8 +16,9 @@ from ppo_atari.config.flags import default_values
 from ppo_atari.config.options import Options, as_typed
 from ppo_atari.errors import Refused
 from ppo_atari.measurements import explanation
+from ppo_atari.measurements.aggregate import LAST_GAMES, aggregate
 from ppo_atari.measurements.loading import load
-from ppo_atari.measurements.rows import IDENTITIES, LAST_GAMES, Measurement, grouped, pool
+from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.measurements.uncertainty import LEVEL, running_mean
 from ppo_atari.output.document import Block, Chart, Charts, Document, Facts, Line, Note, Table, Text
 from ppo_atari.output.writing import Outputs
@@ -118,13 +119,13 @@ def _seed_of(row: Measurement) -> int:
 def _game(rows: Sequence[Measurement], group: int) -> Game:
     seeds = []
     for seed, own in sorted(grouped(rows, _seed_of).items()):
-        pooled = pool(own, across=IDENTITIES - {"workload", "experiment", "seed"})
+        measured = aggregate(own)
         targets = [row.result.target.steps if row.result.target else None for row in own]
         seeds.append(
             SeedScore(
                 seed=seed,
-                mean=pooled.score or 0.0,
-                human_normalised=explanation.normalised_score(pooled),
+                mean=measured.score or 0.0,
+                human_normalised=explanation.normalised_score(measured),
                 games=min(LAST_GAMES, *(len(row.games) for row in own)),
                 steps=max(row.result.steps for row in own),
                 target_steps=round(fmean(filter(None, targets))) if all(targets) else None,
@@ -223,7 +224,7 @@ def _document(rows: Sequence[Measurement], notes: list[Note]) -> Document:
     played = ", ".join(names) if len(names) <= 3 else counted(len(names), "game")
     where = counted(len(hosts), "machine") if len(hosts) > 1 else rows[0].host
     return Document(
-        f"{where}: scores in {played}, {explanation.describe_dates(list(rows))}",
+        f"{where}: scores in {played}, {explanation.describe_dates(rows)}",
         blocks,
         {
             "games": games,

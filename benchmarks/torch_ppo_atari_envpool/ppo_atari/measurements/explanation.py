@@ -1,14 +1,15 @@
 """What a run computed, what limited it, and what other CPUs would give."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 from ppo_atari.config.flags import PROTOCOL, TrainingFlags
 from ppo_atari.config.options import as_typed
-from ppo_atari.measurements.findings import slow_rank
-from ppo_atari.measurements.rows import LAST_GAMES, Measurement, Pooled
+from ppo_atari.measurements.aggregate import LAST_GAMES, Aggregate
+from ppo_atari.measurements.rows import Measurement
 from ppo_atari.results.human_scores import human_normalised
-from ppo_atari.util.text import counted
+from ppo_atari.util.text import counted, listed
 
 _MORE_CPUS = "more or faster CPUs for each process would help"
 _ANYWHERE = {
@@ -23,6 +24,7 @@ _ON_A_CPU = {
 }
 _IDLE_GPU, _BUSY_GPU = 0.5, 0.9
 _LEARNERS_PHASES = ("update", "communication")
+_NOTABLE_WAIT = 0.1
 
 
 @dataclass(frozen=True)
@@ -33,59 +35,92 @@ class Waiting:
     learner: float
 
 
-def waiting(pooled: Pooled) -> Waiting | None:
-    if (learning := pooled.share_of_time(lambda one: one.learner_seconds)) is None:
+def waiting(measured: Aggregate) -> Waiting | None:
+    learning = measured.share_of_time(lambda iteration: iteration.learner_seconds)
+    if learning is None:
         return None
-    idle = sum(pooled.shares.get(phase, 0) for phase in _LEARNERS_PHASES)
+    idle = sum(measured.shares.get(phase, 0) for phase in _LEARNERS_PHASES)
     return Waiting(actor=idle, learner=max(0.0, 1 - learning))
 
 
-def device_busy(pooled: Pooled) -> float | None:
-    return pooled.share_of_time(lambda one: one.device_seconds)
+def device_busy(measured: Aggregate) -> float | None:
+    return measured.share_of_time(lambda iteration: iteration.device_seconds)
 
 
-def gpu_load(pooled: Pooled) -> float | None:
-    """The driver's own reading."""
-    loads = [reading.load for row in pooled.rows for reading in row.readings]
+def gpu_load(measured: Aggregate) -> float | None:
+    """Return the median of the driver's own readings."""
+    loads = [reading.load for row in measured.rows for reading in row.readings]
     return median(loads) if loads else None
 
 
-def bottleneck(pooled: Pooled) -> str:
-    shares, sides = pooled.shares, waiting(pooled)
-    if not shares or not (flags := pooled.rows[0].flags):
-        return _without_phases(gpu_load(pooled))
-    if late := next(filter(None, map(slow_rank, pooled.rows)), None):
-        return f"The bottleneck is one slow rank: {late}. Check that rank's CPUs and GPU."
-    # Beside a rollout, the learner's phases show only the time by which it is the longer.
-    slower = [
-        x for x in shares if sides and (x in _LEARNERS_PHASES) == (sides.actor > sides.learner)
-    ]
-    phase = max(slower or shares, key=shares.__getitem__)
-    if pooled.rows[0].result.resources.device == "cpu":
+def slow_rank(row: Measurement) -> str | None:
+    """Name the rank for which the others wait, if that costs a tenth of the time."""
+    logged = [iteration.rank_phases for iteration in row.iterations]
+    logged = [rank_phases for rank_phases in logged if len(rank_phases) == row.ranks]
+    if row.ranks == 1 or not logged:
+        return None
+    phases = [phase for phase in logged[0][0] if phase != "communication"]
+    by_rank = []
+    for iterations in zip(*logged, strict=True):
+        by_rank.append({phase: fmean(it.get(phase, 0) for it in iterations) for phase in phases})
+    rank = max(range(row.ranks), key=lambda rank: sum(by_rank[rank].values()))
+    slowest = by_rank.pop(rank)
+    excess = {phase: slowest[phase] - median(other[phase] for other in by_rank) for phase in phases}
+    share = sum(excess.values()) * len(row.iterations) / row.seconds
+    if share < _NOTABLE_WAIT:
+        return None
+    phase = max(excess, key=excess.__getitem__)
+    return f"the other ranks wait for rank {rank} for {share:.0%} of the time, most for its {phase}"
+
+
+def bottleneck(measured: Aggregate) -> str:
+    """Say what took the most time, and what would help."""
+    shares = measured.shares
+    flags = measured.rows[0].flags if shares else None
+    if not flags:
+        return _without_phases(gpu_load(measured))
+    for row in measured.rows:
+        late_rank = slow_rank(row)
+        if late_rank:
+            return f"The bottleneck is one slow rank: {late_rank}. Check that rank's CPUs and GPU."
+
+    sides = waiting(measured)
+    phase = _longest_phase(shares, sides)
+    sentence = f"The bottleneck is {phase}, with {shares[phase]:.0%} of the time"
+    if sides and phase in _LEARNERS_PHASES:
+        sentence += " after the rollout"
+    if flags.engine == "reference":
+        advice: str | None = "--engine fast would help"
+    elif measured.rows[0].result.resources.device == "cpu":
         advice = (_ANYWHERE | _ON_A_CPU).get(phase)
     else:
-        advice = _on_an_accelerator(flags, phase, device_busy(pooled))
-    if flags.engine == "reference":
-        advice = "--engine fast would help"
-    beyond = " after the rollout" if sides and phase in _LEARNERS_PHASES else ""
-    found = f"The bottleneck is {phase}, with {shares[phase]:.0%} of the time{beyond}"
-    return f"{found}: {advice}." if advice else f"{found}."
+        advice = _on_an_accelerator(flags, phase, device_busy(measured))
+    return f"{sentence}: {advice}." if advice else f"{sentence}."
+
+
+def _longest_phase(shares: dict[str, float], sides: Waiting | None) -> str:
+    """Beside a rollout, the learner's phases show only the time by which it is the longer."""
+    phases = list(shares)
+    if sides:
+        learner_is_slower = sides.actor > sides.learner
+        phases = [phase for phase in shares if (phase in _LEARNERS_PHASES) == learner_is_slower]
+    return max(phases or shares, key=shares.__getitem__)
 
 
 def _without_phases(load: float | None) -> str:
     if load is None:
         return "The bottleneck is unknown: the run recorded no phases."
-    found = f"The run recorded no phases, but its median GPU load was {load:.0%}"
+    start = f"The run recorded no phases, but its median GPU load was {load:.0%}"
     if load < _IDLE_GPU:
-        return f"{found}: the bottleneck is on the CPU side, and faster CPUs would help."
-    return f"{found}: the bottleneck is the GPU, and a faster one would help."
+        return f"{start}: the bottleneck is on the CPU side, and faster CPUs would help."
+    return f"{start}: the bottleneck is the GPU, and a faster one would help."
 
 
 def _on_an_accelerator(flags: TrainingFlags, phase: str, busy: float | None) -> str | None:
     """Pools overlap, so the longest phase may be a wait. It names only switches that were off."""
     switches = [f"--{name}" for name in ("compile", "cudagraphs") if not getattr(flags, name)]
     lower = [] if flags.precision == "bf16" else ["a lower --precision"]
-    faster_gpu = f"{_any_of(['a faster GPU', *lower, *switches])} would help"
+    faster_gpu = f"{listed(['a faster GPU', *lower, *switches], 'or')} would help"
     if busy is not None and phase not in ("communication", "other"):
         if busy >= _BUSY_GPU:
             return f"the GPU was busy for {busy:.0%} of it, so {faster_gpu}"
@@ -93,61 +128,62 @@ def _on_an_accelerator(flags: TrainingFlags, phase: str, busy: float | None) -> 
             return (
                 f"the GPU was busy for only {busy:.0%} of it, so more CPUs for each GPU would help"
             )
-    return (
-        _ANYWHERE
-        | {
-            "inference": f"{_any_of(['more envs', *switches])} would help, as each pass is small",
-            "transfer": "CPUs on the GPU's own NUMA node, or faster memory, would help",
-            "update": faster_gpu,
-        }
-    ).get(phase)
+    larger_passes = listed(["more envs", *switches], "or")
+    advice = _ANYWHERE | {
+        "inference": f"{larger_passes} would help, as each pass is small",
+        "transfer": "CPUs on the GPU's own NUMA node, or faster memory, would help",
+        "update": faster_gpu,
+    }
+    return advice.get(phase)
 
 
-def _any_of(options: list[str]) -> str:
-    return " or ".join(filter(None, [", ".join(options[:-1]), options[-1]]))
-
-
-def rate_with_cpus(pooled: Pooled, factor: float) -> float | None:
-    """An estimate for one GPU, by Amdahl's law: the phases that CPUs share take 1 / factor."""
-    if not (pooled.shares and pooled.rate_per_gpu):
+def rate_with_cpus(measured: Aggregate, factor: float) -> float | None:
+    """Estimate one GPU's rate by Amdahl's law: the phases that CPUs share take 1 / factor."""
+    rate, times = measured.rate_per_gpu, dict(measured.shares)
+    if not (rate and times):
         return None
-    on_cpu = pooled.rows[0].result.resources.device == "cpu"
-    shared = ("emulation", *(_ON_A_CPU if on_cpu else ()))
-    times = {x: share / (factor if x in shared else 1) for x, share in pooled.shares.items()}
-    if sides := waiting(pooled):  # The longer of the two sides sets the pace.
+    on_cpu = measured.rows[0].result.resources.device == "cpu"
+    for phase in times:
+        if phase == "emulation" or (on_cpu and phase in _ON_A_CPU):
+            times[phase] /= factor
+    sides = waiting(measured)
+    if sides:  # The longer of the two sides sets the pace.
         acting = sum(time for phase, time in times.items() if phase not in _LEARNERS_PHASES)
-        now = max(1 - sides.actor, 1 - sides.learner)
-        return pooled.rate_per_gpu * now / max(acting, 1 - sides.learner, 1e-9)
+        pace_now = max(1 - sides.actor, 1 - sides.learner)
+        return rate * pace_now / max(acting, 1 - sides.learner, 1e-9)
     # No number of CPUs takes an iteration below the time for which its GPU works.
-    return pooled.rate_per_gpu / max(sum(times.values()), min(1.0, device_busy(pooled) or 0))
+    return rate / max(sum(times.values()), min(1.0, device_busy(measured) or 0))
 
 
-def normalised_score(pooled: Pooled) -> float | None:
+def normalised_score(measured: Aggregate) -> float | None:
     """Human play had the whole time limit, so games that a shorter one cut have no such score."""
-    flags, score = pooled.rows[0].flags, pooled.score
+    flags, score = measured.rows[0].flags, measured.score
     if flags is None or score is None:
         return None
-    were_cut = any(game.truncated for row in pooled.rows for game in row.games[-LAST_GAMES:])
+    were_cut = any(game.truncated for row in measured.rows for game in row.games[-LAST_GAMES:])
     return human_normalised(flags.env_id, score, flags.max_episode_steps if were_cut else None)
 
 
 def describe_workload(row: Measurement) -> str:
-    if not (work := row.flags):
+    flags = row.flags
+    if not flags:
         return ""
-    protocol = (x for x in PROTOCOL if getattr(work, x) != getattr(TrainingFlags, x))
-    engine = row.workload and row.workload.engine
     parts = [
-        f"{work.env_id}, {work.algorithm_name}, {work.num_envs} envs x {work.num_steps} steps",
-        counted(work.num_minibatches or 0, "minibatch"),
-        counted(work.update_epochs, "epoch"),
-        *(as_typed(name, getattr(work, name)) for name in protocol),
-        work.network_name,
-        describe_precision(row),
-        work.target_kl and f"target KL {work.target_kl}",
-        row.ranks > 1 and f"{row.ranks} ranks",
-        engine and f"engine {engine} on {row.result.resources.device}",
+        f"{flags.env_id}, {flags.algorithm_name}, {flags.num_envs} envs x {flags.num_steps} steps",
+        counted(flags.num_minibatches or 0, "minibatch"),
+        counted(flags.update_epochs, "epoch"),
     ]
-    return ", ".join(str(part) for part in parts if part)
+    for name in PROTOCOL:
+        if getattr(flags, name) != getattr(TrainingFlags, name):
+            parts.append(as_typed(name, getattr(flags, name)))
+    parts += [flags.network_name, describe_precision(row)]
+    if flags.target_kl:
+        parts.append(f"target KL {flags.target_kl}")
+    if row.ranks > 1:
+        parts.append(f"{row.ranks} ranks")
+    if row.workload and row.workload.engine:
+        parts.append(f"engine {row.workload.engine} on {row.result.resources.device}")
+    return ", ".join(parts)
 
 
 def describe_precision(row: Measurement) -> str:
@@ -164,6 +200,8 @@ def describe_machine(row: Measurement, gpus: int) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
-def describe_dates(rows: list[Measurement]) -> str:
+def describe_dates(rows: Iterable[Measurement]) -> str:
     days = sorted({row.started.date().isoformat() for row in rows if row.started})
-    return " to ".join(dict.fromkeys(days[:1] + days[-1:])) or "undated"
+    if len(days) > 1:
+        return f"{days[0]} to {days[-1]}"
+    return days[0] if days else "undated"

@@ -1,37 +1,45 @@
-"""A measurement, and `pool`, the one function that averages measurements.
+"""A measurement, which is one process of one run, and what is the same between two of them."""
 
-A rate is always measured steps over their time.
-"""
-
-import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from ppo_atari.config.flags import Role, TrainingFlags, flags_marked
+from ppo_atari.config.flags import Needs, Role, TrainingFlags, flags_marked
 from ppo_atari.config.options import flag
-from ppo_atari.errors import Refused
-from ppo_atari.measurements import uncertainty
 from ppo_atari.measurements.milabench_log import DataLog, GpuReading, Process
+from ppo_atari.measurements.workload_names import full_name
 from ppo_atari.results.output_folder import LoggedGame, LoggedIteration, read_log
-from ppo_atari.results.records import EPISODES_FILE, PHASES, Energy, StoredResult
-from ppo_atari.runtime.launch_protocol import selects_a_device, unchanged_name
+from ppo_atari.results.records import EPISODES_FILE, StoredResult
+from ppo_atari.runtime.launch_protocol import selects_a_device
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-LAST_GAMES = 100
-REPEATS_WITHIN = timedelta(days=1)
+Differences = dict[str, tuple[Any, Any]]
+
+_WORKLOAD_FLAGS = flags_marked(Role.WORKLOAD)
+_SWITCHES = flags_marked(Needs.FAST_ENGINE)
 _GPU_FACTS = ("power_limit_watts", "max_clock_mhz", "memory_clock_mhz", "ecc_enabled", "pcie_width")
 _HOST_FACTS = ("cpu", "architecture", "logical_cpus", "physical_cores", "memory_bytes")
 HARDWARE_FACTS = (*_HOST_FACTS, *_GPU_FACTS)
-# The seed is an identity of its own, and the rest follow from other flags.
+_LABELS = {
+    "world_size": "ranks",
+    "cpu": "CPU",
+    "logical_cpus": "logical CPUs",
+    "physical_cores": "cores",
+    "memory_bytes": "memory (GiB)",
+    "power_limit_watts": "power limit (W)",
+    "max_clock_mhz": "highest clock (MHz)",
+    "memory_clock_mhz": "memory clock (MHz)",
+    "ecc_enabled": "ECC",
+    "pcie_width": "PCIe lanes",
+}
+# Seeds are repeats of one experiment, and the rest follow from other flags.
 _FOLLOWING = ("seed", "envs_per_cpu", "minibatch_size", "num_iterations")
 _LEARNING = [name for name in flags_marked(Role.LEARNING) if name not in _FOLLOWING]
 
@@ -47,6 +55,21 @@ class Workload(NamedTuple):
     @classmethod
     def of(cls, flags: Mapping[str, Any], engine: str | None) -> "Workload":
         return cls(tuple(sorted(flags.items())), engine)
+
+    @classmethod
+    def of_flags(
+        cls, flags: TrainingFlags, ranks: int = 1, flop_per_step: int | None = None
+    ) -> "Workload":
+        work = {name: getattr(flags, name) for name in _WORKLOAD_FLAGS}
+        work["world_size"] = ranks
+        if flags.network == "custom":
+            work["network"] = f"custom ({flop_per_step} FLOP a step)"
+        switches = [flag(name) for name in _SWITCHES if getattr(flags, name) is True]
+        return cls.of(work, " ".join([flags.engine, *switches]))
+
+    def differences(self, other: "Workload") -> Differences:
+        own = dict(self.flags, engine=self.engine)
+        return differences(own, dict(other.flags, engine=other.engine))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -85,10 +108,20 @@ class Measurement:
     ending: Literal["ok", "failed", "interrupted", "damaged", "incomplete"] = "ok"
     """A damaged one has a file that cannot be read, and an incomplete one lacks its result."""
 
-    @property
+    @cached_property
     def benchmark(self) -> str:
-        """The name that its files have, also if its workload was changed."""
-        return unchanged_name(self.name)
+        """The name of its workload, also if flags have changed that."""
+        return full_name(self.name)
+
+    @property
+    def uuids(self) -> list[str]:
+        return self.uuid.split() if self.uuid else []
+
+    @property
+    def cpu_quota(self) -> int | None:
+        """Its CPU budget, if a cgroup's quota set that."""
+        resources = self.result.resources
+        return resources.cpu_budget if resources.cpu_source == "cgroup" else None
 
     @property
     def gpu(self) -> str:
@@ -116,39 +149,40 @@ class Measurement:
     @cached_property
     def hardware(self) -> dict[str, Any]:
         """Whatever was recorded, beside the model. For ranks, the least of their GPUs' facts."""
-        found = {name: getattr(self.result.machine, name) for name in _HOST_FACTS}
+        facts = {name: getattr(self.result.machine, name) for name in _HOST_FACTS}
         for name in _GPU_FACTS:
-            known = (getattr(gpu, name) for gpu in self.result.gpus)
-            found[name] = min((value for value in known if value is not None), default=None)
-        return {name: value for name, value in found.items() if value is not None}
+            values = [getattr(gpu, name) for gpu in self.result.gpus]
+            facts[name] = min((value for value in values if value is not None), default=None)
+        return {name: value for name, value in facts.items() if value is not None}
 
     @cached_property
     def software(self) -> dict[str, str]:
-        found = self.result.versions | {"kernel": self.result.machine.kernel}
-        found["driver"] = next(
-            (x.driver for x in self.result.gpus if x.driver), found.get("driver")
-        )
+        versions = self.result.versions | {"kernel": self.result.machine.kernel}
+        drivers = [gpu.driver for gpu in self.result.gpus if gpu.driver]
+        if drivers:
+            versions["driver"] = drivers[0]
         if self.variables is not None:
             settings = [
                 name if value is None else f"{name}={value}"
                 for name, value in self.variables.items()
             ]
-            found["env"] = describe_env(settings)
-        return {name: value for name, value in found.items() if value is not None}
+            versions["env"] = describe_env(settings)
+        return {name: value for name, value in versions.items() if value is not None}
 
     @cached_property
     def experiment(self) -> dict[str, Any]:
         """What decides a score, beside the workload and the seed."""
-        if not (flags := self.flags):
+        flags, result = self.flags, self.result
+        if not flags:
             return {}
-        result, found = self.result, {name: getattr(flags, name) for name in _LEARNING}
+        learning = {name: getattr(flags, name) for name in _LEARNING}
         # Where a run for a target ends, by reaching it or by running out of time, is its result.
         is_whole = result.steps == flags.total_timesteps or (
             result.target and (result.target.reached or result.status == "ok")
         )
         # A lengthened run had another schedule of learning rates.
         lengths = result.earlier_lengths if flags.anneal_lr else []
-        return found | {
+        return learning | {
             "exp_name": flags.exp_name,
             "own_envs": result.own_envs,
             "own_network": result.own_network,
@@ -159,15 +193,20 @@ class Measurement:
 
     @cached_property
     def steps(self) -> int:
-        return sum(one.steps for one in self.iterations)
+        return sum(iteration.steps for iteration in self.iterations)
 
     @cached_property
     def seconds(self) -> float:
-        return math.fsum(one.seconds for one in self.iterations)
+        return math.fsum(iteration.seconds for iteration in self.iterations)
+
+    @property
+    def rate(self) -> float:
+        """Its measured steps over their time. It must have some."""
+        return self.steps / self.seconds
 
     @cached_property
     def rates(self) -> list[float]:
-        return [one.rate for one in self.iterations]
+        return [iteration.rate for iteration in self.iterations]
 
     @cached_property
     def games(self) -> list[LoggedGame]:
@@ -176,156 +215,13 @@ class Measurement:
 
     @property
     def readings(self) -> list[GpuReading]:
-        found = self.log.readings if self.log else []
-        return [one for one in found if self.device in (None, one.device)]
+        readings = self.log.readings if self.log else []
+        return [reading for reading in readings if self.device in (None, reading.device)]
 
     @property
     def for_milabench(self) -> Process:
         rates = self.log.rates if self.log else self.rates
         return Process(self.device, rates, self.readings, self.ending not in ("ok", "incomplete"))
-
-
-Identity = Literal[
-    "host", "gpu", "repeat", "workload", "engine", "experiment", "seed", "hardware", "software"
-]
-_IDENTITIES: dict[Identity, Callable[[Measurement], Mapping[str, Any]]] = {
-    "host": lambda row: {"host": row.host},
-    "gpu": lambda row: {"GPU": row.gpu},
-    "repeat": lambda row: {"run": row.run, "repeat": row.repeat},
-    "workload": lambda row: dict(row.workload.flags) if row.workload else {},
-    "engine": lambda row: {"engine": row.workload and row.workload.engine},
-    "experiment": lambda row: row.experiment,
-    "seed": lambda row: {"seed": row.flags and row.flags.seed},
-    "hardware": lambda row: row.hardware | {"model": row.model},
-    "software": lambda row: row.software,
-}
-IDENTITIES = frozenset(_IDENTITIES)
-
-
-class Unlike(Refused):
-    pass
-
-
-def pool(rows: Iterable[Measurement], across: Collection[Identity] = ()) -> "Pooled":
-    """Those that have rates, as one. It refuses any that differ in an identity not in `across`."""
-    measured = [row for row in rows if row.iterations]
-    for identity in (of for name, of in _IDENTITIES.items() if name not in across):
-        for pair in itertools.pairwise(measured):
-            if unlike := differences(*map(identity, pair)):
-                places = " and ".join(f"{row.run} ({row.process})" for row in pair)
-                raise Unlike(f"{places} differ in {describe_differences(unlike)}")
-    return Pooled(measured)
-
-
-@dataclass(frozen=True)
-class Pooled:
-    """Only `pool` makes one. Without rows, each figure is None or empty."""
-
-    rows: list[Measurement]
-
-    @cached_property
-    def by_gpu(self) -> dict[str, float]:
-        """The rate of each, over all its runs. Ranks have one between them."""
-        return {gpu: _rate(own) for gpu, own in grouped(self.rows, lambda row: row.gpu).items()}
-
-    @cached_property
-    def repeats(self) -> list["Pooled"]:
-        """The processes that ran at the same time."""
-        together = grouped(self.rows, lambda row: (row.run, row.repeat))
-        return [Pooled(together[key]) for key in sorted(together)]
-
-    @property
-    def rate(self) -> float | None:
-        """Of one process, which for ranks is their total."""
-        return fmean(self.by_gpu.values()) if self.rows else None
-
-    @property
-    def gpus(self) -> int:
-        """The most that worked at once."""
-        return max((sum(row.ranks for row in one.rows) for one in self.repeats), default=0)
-
-    @property
-    def rate_per_gpu(self) -> float | None:
-        return self.rate and self.rate / self.rows[0].ranks
-
-    @property
-    def rate_per_node(self) -> float | None:
-        return self.rate_per_gpu and self.rate_per_gpu * self.gpus
-
-    @cached_property
-    def rates_of_repeats(self) -> list[float]:
-        """Of those in which no process failed."""
-        whole = (one for one in self.repeats if not any(row.failure for row in one.rows))
-        return [one.rate for one in whole if one.rate]
-
-    @cached_property
-    def error(self) -> uncertainty.Error:
-        """Between the repeats, or else within the one run."""
-        if len(self.rates_of_repeats) > 1:
-            return uncertainty.error_between_runs(self.rates_of_repeats)
-        # Siblings share a machine and its moods, so they are averaged, and not counted apart.
-        together = (zip(*(x.rates for x in one.rows), strict=False) for one in self.repeats)
-        return uncertainty.error_of_mean([1 / fmean(x) for one in together for x in one] or [1])
-
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        """As factors of the rate. None with too few rates."""
-        if min((len(row.rates) for row in self.rows), default=0) < uncertainty.FEWEST_RATES:
-            return None
-        return 1 / uncertainty.margin(self.error), uncertainty.margin(self.error)
-
-    @cached_property
-    def phases(self) -> dict[str, float]:
-        """In milliseconds for each thousand steps of one GPU."""
-        seconds: dict[str, float] = defaultdict(float)
-        steps = 0.0
-        for row in self.rows:
-            for iteration in row.iterations:
-                steps += iteration.steps / row.ranks * bool(iteration.phases)
-                for phase, spent in iteration.phases.items():
-                    seconds[phase] += max(0.0, spent)
-        in_order = (phase for phase in dict.fromkeys([*PHASES, *seconds]) if phase in seconds)
-        return {phase: 1e6 * seconds[phase] / steps for phase in in_order}
-
-    @property
-    def shares(self) -> dict[str, float]:
-        """Of the measured time, by phase."""
-        total = sum(self.phases.values())
-        return {phase: spent / total for phase, spent in self.phases.items() if total}
-
-    def share_of_time(self, of: Callable[[LoggedIteration], float | None]) -> float | None:
-        """Over the iterations that recorded those seconds."""
-        pairs = [(of(one), one.seconds) for row in self.rows for one in row.iterations]
-        known = [(own, whole) for own, whole in pairs if own is not None]
-        return sum(own for own, _ in known) / sum(whole for _, whole in known) if known else None
-
-    def mean(self, of: Callable[[Measurement], float | None]) -> float | None:
-        """Over the rows that have that figure."""
-        known = [value for value in map(of, self.rows) if value is not None]
-        return fmean(known) if known else None
-
-    @property
-    def energy(self) -> Energy | None:
-        joules = self.mean(lambda row: getattr(row.result.energy, "joules_per_step", None))
-        watts = self.mean(lambda row: getattr(row.result.energy, "mean_watts", None))
-        return Energy(joules, watts) if joules and watts else None
-
-    @property
-    def gflops(self) -> float | None:
-        """The probe's G, for each GPU."""
-        total = self.mean(lambda row: getattr(row.result.limit, "gflops", None))
-        return total and total / self.rows[0].ranks
-
-    @property
-    def score(self) -> float | None:
-        """The mean of each one's last games."""
-        return self.mean(
-            lambda x: fmean(g.score for g in x.games[-LAST_GAMES:]) if x.games else None
-        )
-
-
-def _rate(rows: Sequence[Measurement]) -> float:
-    return sum(row.steps for row in rows) / math.fsum(row.seconds for row in rows)
 
 
 def describe_env(settings: Iterable[str]) -> str:
@@ -334,42 +230,20 @@ def describe_env(settings: Iterable[str]) -> str:
     return " ".join(sorted(kept)) or "none"
 
 
-def uuids_in(rows: Iterable[Measurement]) -> set[str]:
-    """Of every GPU, those of ranks included."""
-    return {uuid for row in rows for uuid in (row.uuid or "").split()}
-
-
-def of_the_last_day(rows: Sequence[Measurement]) -> list[Measurement]:
-    """Older runs are no repeats of the latest: the machine may have been changed since."""
-    latest = latest_start(rows)
-    return [row for row in rows if not is_older(row.started, latest, REPEATS_WITHIN)]
-
-
-def latest_start(rows: Iterable[Measurement]) -> datetime | None:
-    return max((row.started for row in rows if row.started), default=None)
-
-
-def is_older(time: datetime | None, than: datetime | None, by: timedelta) -> bool:
-    return bool(time and than and than - time > by)
-
-
 def grouped(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    found = defaultdict(list)
+    groups = defaultdict(list)
     for value in values:
-        found[key(value)].append(value)
-    return dict(found)
+        groups[key(value)].append(value)
+    return dict(groups)
 
 
 def usual(votes: Iterable[Any]) -> Any:
-    """The higher median of numbers, and otherwise the commonest. Their order decides nothing."""
+    """Return the higher median of numbers, or else the commonest vote, whatever their order."""
     cast = [vote for vote in votes if vote is not None]
     if cast and all(type(vote) in (int, float, datetime) for vote in cast):
         return sorted(cast)[len(cast) // 2]
     counts = Counter(cast)
     return max(counts, key=lambda vote: (counts[vote], str(vote)), default=None)
-
-
-Differences = dict[str, tuple[Any, Any]]
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> Differences:
@@ -378,9 +252,23 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> Differen
 
 
 def describe_differences(unlike: Differences, between: str = "and") -> str:
-    return ", ".join(f"{label(name)} {a} {between} {b}" for name, (a, b) in unlike.items())
+    return ", ".join(
+        f"{label(name)} {readable(name, first)} {between} {readable(name, second)}"
+        for name, (first, second) in unlike.items()
+    )
 
 
 def label(name: str) -> str:
-    """As a user knows it."""
-    return "ranks" if name == "world_size" else flag(name) if hasattr(TrainingFlags, name) else name
+    """Return the name of a fact or a flag as a user knows it."""
+    if name in TrainingFlags.__dataclass_fields__:
+        return flag(name)
+    return _LABELS.get(name, name)
+
+
+def readable(name: str, value: Any) -> str:
+    """Return the value of a fact in the unit that its label gives."""
+    if value is None or name not in HARDWARE_FACTS or isinstance(value, str):
+        return str(value)
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value / 2**30:,.1f}" if name == "memory_bytes" else f"{value:,g}"

@@ -3,6 +3,7 @@
 import csv
 import io
 import textwrap
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 from ppo_atari.util.files import json_text
 from ppo_atari.util.records import to_json
 from ppo_atari.util.text import printable
+
+CHECKSUM_COLUMN = "checksum"
 
 
 class Heading(NamedTuple):
@@ -119,21 +122,32 @@ def as_json(document: Document) -> str:
 
 
 def as_csv(document: Document) -> str:
-    """The notes stand in the last column of the first row. None gives an empty cell."""
-    last = ["notes", " ".join(document.notes), *[""] * len(document.sheet)]
-    rows = (map(_cell, [*row, note]) for row, note in zip(document.sheet, last, strict=False))
-    csv.writer(text := io.StringIO()).writerows(rows)
+    """The first row ends with a checksum, by which an edited sheet is known, and the notes."""
+    head, *rows = document.sheet
+    sheet = [[*map(_cell, head), CHECKSUM_COLUMN, "notes"]]
+    sheet += [[*map(_cell, row), "", ""] for row in rows]
+    if rows:
+        sheet[1][-1] = _cell(" ".join(document.notes))
+        sheet[1][-2] = checksum(sheet)
+    text = io.StringIO()
+    csv.writer(text).writerows(sheet)
     return text.getvalue()
 
 
-def _cell(value: object) -> object:
-    """No text may be taken for a formula."""
+def checksum(sheet: Sequence[Sequence[str]]) -> str:
+    """It starts with a letter, so that a spreadsheet does not take it for a number."""
+    return f"crc{zlib.crc32(repr(sheet).encode()):08x}"
+
+
+def _cell(value: object) -> str:
+    """None gives an empty cell, and no text may be taken for a formula."""
+    if value is None:
+        return ""
     if isinstance(value, bool):
         return str(value).lower()
-    if value is None or isinstance(value, int | float):
-        return value
     text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    is_like_a_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_like_a_formula and not isinstance(value, int | float) else text
 
 
 _NARROWEST_TEXT = 36

@@ -1,14 +1,16 @@
 """Where a document goes. Its paths are checked before any work, and replace no one's own file."""
 
+import csv
 import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from ppo_atari.errors import Refused
-from ppo_atari.output.document import Document, as_csv, as_json, as_text
-from ppo_atari.util.files import check_writable, make_folder, write_whole
+from ppo_atari.output.document import CHECKSUM_COLUMN, Document, as_csv, as_json, as_text, checksum
+from ppo_atari.util.files import check_writable, make_folder, writing
 
 PAGE_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _SUFFIXES = {"--html": (".html", ".htm"), "--csv": (".csv",)}
@@ -20,48 +22,83 @@ class Outputs:
         command: str,
         json: bool = False,
         html: Path | None = None,
-        csv: Path | None = None,
+        sheet: Path | None = None,
         columns: Sequence[str] = (),
         others: Mapping[str, Path | None] | None = None,
     ) -> None:
         """`columns` head this command's spreadsheets. `others` are its other files, by flag."""
         self._command, self._columns = command, columns
-        self._json, self._html, self._csv = json, html, csv
-        flags: dict[str, str] = {}
-        for flag, path in {"--html": html, "--csv": csv, **(others or {})}.items():
-            if path and (first := flags.setdefault(os.path.realpath(path), flag)) != flag:
+        self._json, self._html, self._sheet = json, html, sheet
+        flags_by_file: dict[str, str] = {}
+        for flag, path in {"--html": html, "--csv": sheet, **(others or {})}.items():
+            first = flags_by_file.setdefault(os.path.realpath(path), flag) if path else flag
+            if first != flag:
                 raise Refused(f"{first} and {flag} each need a file of their own")
-        for flag, path in (("--html", html), ("--csv", csv)):
-            if path:
-                check_writable(path, flag)
-                if os.path.lexists(path) and not self._is_an_earlier_output(path, flag):
-                    raise Refused(f"{flag} {path} is taken by something else: give another name")
+        self._check_files()
 
     def write(self, document: Document) -> None:
+        width = shutil.get_terminal_size().columns
+        print(as_json(document) if self._json else as_text(document, width), flush=True)
+        self._check_files()  # Hours may have passed, in which someone typed into the sheet.
         if self._html:
             from ppo_atari.output.page import as_page
 
             save(self._html, "--html", as_page(document, self._command).encode())
-        if self._csv:
-            save(self._csv, "--csv", as_csv(document).encode())
-        width = shutil.get_terminal_size().columns
-        print(as_json(document) if self._json else as_text(document, width))
+        if self._sheet:
+            save(self._sheet, "--csv", as_csv(document).encode())
+
+    def _check_files(self) -> None:
+        for flag, path in (("--html", self._html), ("--csv", self._sheet)):
+            if not path:
+                continue
+            check_writable(path, flag)
+            if os.path.lexists(path) and not self._is_an_earlier_output(path, flag):
+                raise Refused(
+                    f"{flag} {path} is taken by something else, or was edited: give another name"
+                )
 
     def _is_an_earlier_output(self, path: Path, flag: str) -> bool:
-        """Another command's page is not, and neither is a sheet to which someone added a column."""
+        """Another command's page is not, and neither is a sheet that someone has edited."""
         if not path.is_file():
             return False
-        with path.open(errors="replace") as file:
-            start = file.read(1000)
-        if not start:  # As mktemp leaves it.
+        if not path.stat().st_size:  # As mktemp leaves it.
             return path.suffix in _SUFFIXES[flag]
-        if flag == "--csv":
-            head = start.splitlines()[0].split(",")
-            return head[:3] == [*self._columns[:3]] and set(head) <= {*self._columns, "notes"}
+        with path.open(errors="replace", newline="") as file:
+            if flag == "--csv":
+                return self._is_our_sheet(file)
+            start = file.read(1000)
         makers = re.findall(r'name="generator" content="ppo-atari (\w+)"', start)
         return f'content="{PAGE_POLICY}"' in start and set(makers) <= {self._command}
 
+    def _is_our_sheet(self, file: TextIO) -> bool:
+        try:
+            head, first_row, *other_rows = csv.reader(file)
+        except (csv.Error, ValueError):
+            return False
+        if head[:3] != list(self._columns[:3]):
+            return False
+        if CHECKSUM_COLUMN not in head:  # Release 0.1.0 wrote notes into the first row only.
+            is_annotated = any(any(row[len(head) - 1 :]) for row in other_rows)
+            return set(head) <= {*self._columns, "notes"} and not is_annotated
+        place = head.index(CHECKSUM_COLUMN)
+        stored = first_row[place : place + 1]
+        first_row[place : place + 1] = [""]
+        return stored == [checksum([head, first_row, *other_rows])]
+
 
 def save(path: Path, flag: str, content: bytes) -> None:
+    """Write into the file itself, so that it keeps its mode and a link stays a link."""
     make_folder(path.parent, flag)
-    write_whole(path, content)
+    with writing(path):
+        path.write_bytes(content)
+
+
+def save_new(path: Path, flag: str, content: bytes) -> None:
+    """Create the file. Of two commands that try at once, one is refused."""
+    make_folder(path.parent, flag)
+    with writing(path):
+        try:
+            with path.open("xb") as file:
+                file.write(content)
+        except FileExistsError:
+            raise Refused(f"{flag} {path} exists, and is never replaced: give a new name") from None

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Self
 
 from ppo_atari.config.config import FRAMES_PER_STEP
 from ppo_atari.errors import Diverged, is_an_interruption
-from ppo_atari.measurements.findings import Kind, Verdict, findings_of_run
 from ppo_atari.measurements.loading import load
 from ppo_atari.results.records import CHECKPOINT_FILE, Iteration, StoredResult
 from ppo_atari.runtime.launch_protocol import BENCH, LauncherInfo
 from ppo_atari.util.text import ProgressBar, counted, figure, printable
+from ppo_atari.verdicts.assessment import assess_run
+from ppo_atari.verdicts.policy import Kind, Verdict
 
 if TYPE_CHECKING:
     from ppo_atari.training.run import Run
@@ -123,11 +124,11 @@ class Console:
 
     def _warn_of_findings(self) -> None:
         assert self._run.folder
-        for finding in findings_of_run(load([self._run.folder])):
+        for finding in assess_run(load([self._run.folder])).findings:
             # A short run and a missed target are plain to see without a warning.
             is_obvious = finding.kind in (Kind.TOO_FEW_RATES, Kind.FAILED)
             if finding.verdict != Verdict.PASS and not is_obvious:
-                log.warning("this rate may not be the machine's: %s", finding.message)
+                log.warning("this rate may not be the machine's: %s", finding.text)
 
 
 def _say(line: str) -> None:

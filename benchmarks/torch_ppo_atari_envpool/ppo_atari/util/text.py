@@ -32,6 +32,12 @@ def counted(count: int, noun: str) -> str:
     )
 
 
+def listed(items: Sequence[str], word: str = "and") -> str:
+    """Return the items as a sentence lists them: a, b and c."""
+    *others, last = items
+    return f"{', '.join(others)} {word} {last}" if others else last
+
+
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
     """Columns of plain text. The first `left` are aligned to the left, the rest to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]

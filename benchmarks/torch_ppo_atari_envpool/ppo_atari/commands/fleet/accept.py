@@ -17,21 +17,22 @@ from typing import Annotated
 
 from ppo_atari.bench.workloads import find_workload
 from ppo_atari.commands.fleet import slurm
-from ppo_atari.commands.fleet.command import Judging, JudgingOptions
-from ppo_atari.commands.fleet.hosts import HostNames, for_slurm
-from ppo_atari.commands.fleet.judging import Reason
-from ppo_atari.commands.fleet.presenting import Fleet
+from ppo_atari.commands.fleet.command import JudgingOptions, checked_outputs, conclude, read_terms
+from ppo_atari.commands.fleet.hosts import read_hosts
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.flags import override
 from ppo_atari.envs.atari import resolve_game
 from ppo_atari.errors import Interrupted, Refused, RunFailed
-from ppo_atari.measurements.findings import Kind, Verdict
 from ppo_atari.measurements.loading import load
 from ppo_atari.results.records import SCHEMA
 from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
 from ppo_atari.util.files import LockedFolder, default_parent, json_bytes, make_folder, read_record
+from ppo_atari.util.hostlist import HostNames, for_slurm
 from ppo_atari.util.records import Range, to_json
 from ppo_atari.util.text import ProgressBar, counted
+from ppo_atari.verdicts.attempts import attempts_in
+from ppo_atari.verdicts.fleet import Fleet, Terms
+from ppo_atari.verdicts.policy import Finding, Kind, Verdict
 
 STATE_FILE = "accept.json"
 WITHDRAWN = "WITHDRAWN"  # In place of Slurm's state: we cancelled the job, or it never started.
@@ -86,21 +87,20 @@ def run(words: Sequence[str]) -> None:
     if "\\" in str(base):
         raise Refused(f"--base {base}: Slurm drops a backslash from a log's path; choose another")
     page, sheet = options.html or base / "fleet.html", options.csv or base / "fleet.csv"
-    judging, sbatch = (
-        Judging(replace(options, html=page, csv=sheet)),
-        _sbatch_options(options.sbatch),
-    )
+    outputs = checked_outputs(replace(options, html=page, csv=sheet))
+    hosts, terms = read_hosts(options.hosts), read_terms(options)
+    sbatch = _sbatch_options(options.sbatch)
     slurm.require()
     with closing(LockedFolder(base, "--base")) as folder, stop_on_signals() as stop:
-        acceptance = _Acceptance(folder, commands, sbatch, judging, stop)
+        acceptance = _Acceptance(folder, commands, sbatch, hosts, terms, stop)
         try:
             fleet = acceptance.carry_out()
         except Interrupted as interruption:
             if interruption.signal_number == signal.SIGINT:
                 acceptance.withdraw()
             raise
-    judging.notes.append(f"The page is {page}, and the spreadsheet {sheet}.")
-    judging.conclude(fleet)
+    notes = [*acceptance.notes, f"The page is {page}, and the spreadsheet {sheet}."]
+    conclude(fleet, outputs, options.save_baseline, notes)
 
 
 def _with_sbatch_attached(words: Sequence[str]) -> list[str]:
@@ -144,10 +144,13 @@ class _Acceptance:
         folder: LockedFolder,
         commands: list[list[str]],
         sbatch: list[str],
-        judging: Judging,
+        hosts: list[str],
+        terms: Terms,
         stop: StopRequest,
     ) -> None:
-        self._folder, self._sbatch, self._judging, self._stop = folder, sbatch, judging, stop
+        self._folder, self._sbatch, self._stop = folder, sbatch, stop
+        self._hosts, self._terms = hosts, terms
+        self.notes: list[str] = []
         self._logs, file = folder.path / "logs", folder.path / STATE_FILE
         self._state = read_record(file, _State, SCHEMA) if file.exists() else _State(commands)
         if self._state.commands != commands:
@@ -162,23 +165,25 @@ class _Acceptance:
         make_folder(self._logs, "--base")
         self._refresh()
         was_over = not self._active
-        fresh = self._round([host for host in self._judging.hosts if not self._jobs_of(host)])
+        fresh = self._round([host for host in self._hosts if not self._jobs_of(host)])
         fleet = self._judge()
         # Another run cannot give a fleet that is too small its yardstick.
         doubtful = {
-            runs.host
-            for runs, node in zip(fleet.runs, fleet.nodes, strict=True)
+            node.machine.host
+            for node in fleet.nodes
             if node.verdict == Verdict.INCONCLUSIVE
-            and any(reason.kind != Kind.NO_YARDSTICK for reason in node.reasons)
+            and any(
+                x.kind != Kind.NO_YARDSTICK and x.verdict != Verdict.PASS for x in node.findings
+            )
         }
-        again = [x for x in self._judging.hosts if x in doubtful and len(self._jobs_of(x)) == 1]
+        again = [x for x in self._hosts if x in doubtful and len(self._jobs_of(x)) == 1]
         if self._round(again):
             return self._judge()
         if was_over and not fresh and self._state.endings:
             text = (
                 f"No job was submitted: these are the runs that {self._folder.path} already held."
             )
-            self._judging.notes.append(f"{text} To measure again, give another --base.")
+            self.notes.append(f"{text} To measure again, give another --base.")
         return fleet
 
     def withdraw(self) -> None:
@@ -252,7 +257,7 @@ class _Acceptance:
     def _refresh(self) -> None:
         nodes, jobs, endings = slurm.nodes(), slurm.jobs(self._prefix), self._state.endings
         names = HostNames(nodes)
-        self._slurm_names = {host: names.known_as(host) for host in self._judging.hosts}
+        self._slurm_names = {host: names.known_as(host) for host in self._hosts}
         self._unavailable = {
             host: f"Slurm has it as {nodes[name]}" if name in nodes else "Slurm knows no such node"
             for host, name in self._slurm_names.items()
@@ -290,19 +295,25 @@ class _Acceptance:
         )
 
     def _judge(self) -> Fleet:
-        known: dict[str, list[Reason]] = {}
-        for host in self._judging.hosts:
+        known: dict[str, list[Finding]] = {}
+        for host in self._hosts:
             if not (jobs := self._jobs_of(host)):
                 kind = Kind.MISSING_NODE if host in self._unavailable else Kind.INTERRUPTED
                 cancelled = "its job was cancelled: the same command submits another"
-                known[host] = [Reason(kind, None, self._unavailable.get(host, cancelled))]
+                known[host] = [Finding(kind, self._unavailable.get(host, cancelled))]
             for name in (name for name in jobs if self._state.endings[name] != "COMPLETED"):
                 text = f"its job ended as {self._state.endings[name]}, and logs/{name}.log ends: "
                 known.setdefault(host, []).append(
-                    Reason(Kind.FAILED, None, text + self._end_of_log(name))
+                    Finding(Kind.FAILED, text + self._end_of_log(name))
                 )
         runs = self._folder.path / "runs"
-        return self._judging.judge(load([runs]) if any(runs.glob("*/*.data")) else [], known)
+        rows = load([runs], self._terms.select) if any(runs.glob("*/*.data")) else []
+        fleet = Fleet(attempts_in(rows), self._terms, self._hosts)
+        for node in fleet.nodes:
+            if node.machine.label in known and not node.assessments:
+                node.findings.clear()
+            node.findings.extend(known.get(node.machine.label, []))
+        return fleet
 
     def _end_of_log(self, name: str) -> str:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""`ppo-atari fleet`."""
+"""`ppo-atari fleet`: read the terms and the runs, judge them, and write the verdict."""
 
 import os
 from collections.abc import Sequence
@@ -10,20 +10,19 @@ from typing import Annotated
 from tyro.conf import Positional
 
 from ppo_atari.commands.fleet.hosts import read_hosts
-from ppo_atari.commands.fleet.judging import Reason, Terms, judge
-from ppo_atari.commands.fleet.nodes import nodes_of
-from ppo_atari.commands.fleet.presenting import CSV_COLUMNS, Fleet
-from ppo_atari.commands.fleet.yardstick import baseline_bytes, read_baseline, yardsticks_of
+from ppo_atari.commands.fleet.page import fleet_document
+from ppo_atari.commands.fleet.records import CSV_COLUMNS
 from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed, VerdictFailed
-from ppo_atari.measurements.findings import Verdict
 from ppo_atari.measurements.loading import load
-from ppo_atari.measurements.rows import Measurement
-from ppo_atari.output.writing import Outputs, save
-from ppo_atari.util.files import check_writable
+from ppo_atari.output.writing import Outputs, save_new
+from ppo_atari.util.files import check_writable, read_json
 from ppo_atari.util.records import Range
-from ppo_atari.util.text import counted
+from ppo_atari.verdicts.attempts import attempts_in
+from ppo_atari.verdicts.baseline import baseline_bytes, read_contracts
+from ppo_atari.verdicts.fleet import Fleet, Terms
+from ppo_atari.verdicts.policy import DEFAULT_TOLERANCE, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,17 +30,17 @@ class JudgingOptions(Options):
     hosts: str | None = None
     """The hosts that should have run: a list such as node[01-64], or a file of them."""
     min_rate: Positive | None = None
-    """The least steps per second for each GPU. No tolerance applies to it."""
-    tolerance: Annotated[float, Range(0, 0.99)] = 0.05
-    """The share by which a GPU may be under the yardstick."""
+    """The least steps per second for each GPU, in one workload. No tolerance applies to it."""
+    tolerance: Annotated[float, Range(0, 0.99)] | None = None
+    """The share by which a GPU may be under the baseline's rate. Left out: 0.05."""
     baseline: Path | None = None
-    """Take the yardstick from this file. Left out: from the fleet itself."""
+    """Hold the nodes to this file. Left out: to the fleet's own baseline."""
     save_baseline: Path | None = None
-    """Write the fleet's own yardstick to this new file."""
+    """Write the fleet's own baseline to this new file."""
     select: str | None = None
-    """Judge only the benchmark of this name."""
+    """Judge only the workload of this name."""
     since: str | None = None
-    """Leave out runs from before this date or time, such as 2026-06-01 or 2026-06-01T14:00."""
+    """Count only runs from this date or time on, such as 2026-06-01 or 2026-06-01T14:00."""
     json: bool = False
     """Print JSON."""
     csv: Path | None = None
@@ -60,62 +59,60 @@ class FleetOptions(JudgingOptions):
 
 def run(words: Sequence[str]) -> None:
     options = command_line.parse(FleetOptions, words, "ppo-atari fleet")
-    judging = Judging(options)
-    judging.conclude(judging.judge(load(options.path, options.select)))
+    outputs = checked_outputs(options)
+    hosts = read_hosts(options.hosts) if options.hosts else []
+    terms = read_terms(options)
+    attempts = attempts_in(load(options.path, options.select))
+    conclude(Fleet(attempts, terms, hosts), outputs, options.save_baseline)
 
 
-class Judging:
-    """Whatever is wrong with the options is refused when this is made, before any work."""
-
-    def __init__(self, options: JudgingOptions) -> None:
-        self._options, self.notes = options, list[str]()
-        others = {"--baseline": options.baseline, "--save-baseline": options.save_baseline}
-        others["--hosts"] = (
-            Path(options.hosts or "") if os.path.lexists(options.hosts or "") else None
-        )
-        self._outputs = Outputs(
-            "fleet", options.json, options.html, options.csv, CSV_COLUMNS, others
-        )
-        if path := options.save_baseline:
-            check_writable(path, "--save-baseline")
-            if os.path.lexists(path):
-                raise Refused(
-                    f"--save-baseline {path} exists, and is never replaced: give a new name"
-                )
-        self.hosts = read_hosts(options.hosts) if options.hosts else []
-        self._baseline = read_baseline(options.baseline) if options.baseline else None
-        try:
-            self._since = (
-                datetime.fromisoformat(options.since).astimezone() if options.since else None
+def checked_outputs(options: JudgingOptions) -> Outputs:
+    """Return where the verdict goes. A file that could not be written is refused now."""
+    other_files = {"--baseline": options.baseline, "--save-baseline": options.save_baseline}
+    if options.hosts and os.path.lexists(options.hosts):
+        other_files["--hosts"] = Path(options.hosts)
+    outputs = Outputs("fleet", options.json, options.html, options.csv, CSV_COLUMNS, other_files)
+    if options.save_baseline:
+        check_writable(options.save_baseline, "--save-baseline")
+        if os.path.lexists(options.save_baseline):
+            raise Refused(
+                f"--save-baseline {options.save_baseline} exists, and is never replaced: give a "
+                "new name"
             )
-        except (ValueError, OverflowError):
-            raise Refused(f"--since {options.since}: give a date such as 2026-06-01") from None
+    return outputs
 
-    def judge(self, rows: list[Measurement], known: dict[str, list[Reason]] | None = None) -> Fleet:
-        options = self._options
-        runs = nodes_of(self._recent(rows), self.hosts)
-        terms = Terms(options.tolerance, options.min_rate, self._baseline is not None)
-        yardsticks = self._baseline or yardsticks_of(runs)
-        return Fleet(runs, judge(runs, yardsticks, terms, known), yardsticks, terms)
 
-    def conclude(self, fleet: Fleet) -> None:
-        path = self._options.save_baseline
-        measured = [one for one in yardsticks_of(fleet.runs) if one.rate] if path else []
-        if path and measured:
-            save(path, "--save-baseline", baseline_bytes(measured))
-        self._outputs.write(fleet.document([*dict.fromkeys(self.notes)]))
-        if path and not measured:
-            raise RunFailed(f"--save-baseline {path} is not written: no run gave a sound rate")
-        if fleet.verdict != Verdict.PASS:
-            raise VerdictFailed
+def read_terms(options: JudgingOptions) -> Terms:
+    baseline = options.baseline
+    return Terms(
+        contracts=read_contracts(read_json(baseline), baseline) if baseline else (),
+        baseline_file=str(baseline) if baseline else None,
+        min_rate=options.min_rate,
+        tolerance=DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance,
+        since=read_since(options.since) if options.since else None,
+        select=options.select,
+    )
 
-    def _recent(self, rows: list[Measurement]) -> list[Measurement]:
-        """An undated row cannot be shown to be recent. One that failed is kept all the same."""
-        if not (since := self._since):
-            return rows
-        kept = [row for row in rows if (row.started >= since if row.started else row.failure)]
-        if not (kept or self.hosts):
-            raise Refused(f"--since {self._options.since} leaves no run: give an earlier date")
-        left_out = len({row.run for row in rows} - {row.run for row in kept})
-        self.notes.append(f"--since leaves out {counted(left_out, 'older or undated run')}.")
-        return kept
+
+def read_since(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        raise Refused(f"--since {text}: give a date such as 2026-06-01") from None
+
+
+def conclude(
+    fleet: Fleet, outputs: Outputs, baseline_to_save: Path | None, notes: Sequence[str] = ()
+) -> None:
+    """Write the verdict and the baseline, and raise unless every node has passed."""
+    outputs.write(fleet_document(fleet, notes))
+    if baseline_to_save:
+        try:
+            baselines = fleet.baselines_to_save()
+        except ValueError as reason:
+            raise RunFailed(
+                f"--save-baseline {baseline_to_save} is not written: {reason}"
+            ) from None
+        save_new(baseline_to_save, "--save-baseline", baseline_bytes(baselines))
+    if fleet.verdict != Verdict.PASS:
+        raise VerdictFailed

@@ -4,25 +4,26 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from statistics import NormalDist, fmean
 from typing import Any
 
 from ppo_atari.measurements import explanation
-from ppo_atari.measurements.findings import POLICY, Verdict, findings_of_run, worst
+from ppo_atari.measurements.aggregate import Aggregate, aggregate
 from ppo_atari.measurements.loading import load_run
 from ppo_atari.measurements.milabench_log import columns_of
-from ppo_atari.measurements.rows import IDENTITIES, Measurement, Unlike, grouped, pool
+from ppo_atari.measurements.rows import Measurement, describe_differences, differences, grouped
 from ppo_atari.output.document import Block, Chart, Charts, Document, Facts, Line, Note, Table, Text
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.util.files import read_record
 from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted, figure
+from ppo_atari.verdicts import noise
+from ppo_atari.verdicts.assessment import assess_run
+from ppo_atari.verdicts.comparison import CANNOT_TELL
+from ppo_atari.verdicts.conformity import is_same_hardware
+from ppo_atari.verdicts.policy import Finding, Verdict, verdict_of
 
 GOOD_ENOUGH = 0.95
-NOISE_BETWEEN_RUNS = 0.03  # Assumed until repeats measure it. One run's rates cannot show it.
-_ASSUMED_FREEDOM = 2  # The weight of that assumption beside the repeats.
-_SURE = NormalDist().inv_cdf(0.975)
 
 
 def stored_document(folder: Path) -> Document:
@@ -30,107 +31,122 @@ def stored_document(folder: Path) -> Document:
 
 
 def rows_of(point: Point, folder: Path) -> list[Measurement]:
-    """A point whose folders are gone has only the figures in sweep.json."""
-    return [row for x in point.folders if (folder / x).is_dir() for row in load_run(folder / x)]
+    """Return the rows of a point's folders, which are its repeats. Some may be gone."""
+    rows = []
+    for repeat, name in enumerate(point.folders):
+        if (folder / name).is_dir():
+            rows += [replace(row, repeat=repeat) for row in load_run(folder / name)]
+    return rows
 
 
 class Reading:
     def __init__(self, sweep: Sweep, folder: Path) -> None:
         self._folder = folder
         rows = {point.place: rows_of(point, folder) for point in sweep.points}
-        self._rows = [row for own in rows.values() for row in own]
-        self._findings = {place: findings_of_run(own) for place, own in rows.items() if own}
-        self._pooled = {
-            place: pool(own, across=IDENTITIES - {"workload", "engine"})
-            for place, own in rows.items()
-        }
+        self._rows = [row for point_rows in rows.values() for row in point_rows]
+        self._assessments = {place: assess_run(rows[place]) for place in rows if rows[place]}
         self.sweep = replace(sweep, points=[self._refreshed(point) for point in sweep.points])
         self.measured = [point for point in self.sweep.points if point.steps_per_second]
+        self._run_noise = noise.expected_noise_between_runs(map(self._runs, self.measured))
         self.best = max(self.measured, key=_rate, default=None)
         self.outcome, self.enough, self._advice = self._advise()
 
+    def _runs(self, point: Point) -> Aggregate:
+        assessment = self._assessments.get(point.place)
+        return assessment.measured if assessment else aggregate([])
+
+    def _findings(self, point: Point) -> list[Finding]:
+        assessment = self._assessments.get(point.place)
+        return assessment.findings if assessment else []
+
     def _refreshed(self, point: Point) -> Point:
-        if not (pooled := self._pooled[point.place]).rows:
+        """A point whose folders are gone keeps the figures that sweep.json has."""
+        runs = self._runs(point)
+        if not runs.rows:
             return point
-        in_the_network = sum(pooled.shares.get(phase, 0) for phase in ("inference", "update"))
+        in_the_network = sum(runs.shares.get(phase, 0) for phase in ("inference", "update"))
         return replace(
             point,
-            steps_per_second=pooled.rate,
-            std_percent=columns_of([row.for_milabench for row in pooled.rows]).std_percent,
-            network_share=explanation.device_busy(pooled) or in_the_network,
+            steps_per_second=runs.rate,
+            std_percent=columns_of([row.for_milabench for row in runs.rows]).std_percent,
+            network_share=explanation.device_busy(runs) or in_the_network,
         )
 
     def _advise(self) -> tuple[str, Point | None, str]:
         """A budget is named only if it is near the best, and every smaller one surely is not."""
-        if not (best := self.best):
-            return "can't tell", None, "No point was measured."
-        rivals = [x for x in self.measured if x.network_width == best.network_width]
-        budgets = [
-            max(own, key=_rate) for _, own in sorted(grouped(rivals, lambda x: x.cpus).items())
-        ]
+        best = self.best
+        if not best:
+            return CANNOT_TELL, None, "No point was measured."
+        rivals = [point for point in self.measured if point.network_width == best.network_width]
+        by_cpus = grouped(rivals, lambda point: point.cpus)
+        budgets = [max(by_cpus[cpus], key=_rate) for cpus in sorted(by_cpus)]
+        doubt = self._doubt(rivals, budgets)
+        if doubt:
+            return CANNOT_TELL, None, f"It cannot tell how many CPUs are enough: {doubt}."
+
         enough = next(point for point in budgets if _rate(point) >= GOOD_ENOUGH * _rate(best))
         least = next(point for point in budgets if not self._is_surely_short(point, best))
-        if reason := self._doubt(rivals, budgets):
-            return "can't tell", None, f"It cannot tell how many CPUs are enough: {reason}."
         if least is not enough:
-            span = f"whether {least.budget} or {enough.budget} are needed"
-            return (
-                "can't tell",
-                None,
-                f"It cannot tell {span}: add --repeat {self.sweep.repeat + 2}.",
+            text = (
+                f"It cannot tell whether {least.budget} or {enough.budget} are needed: add "
+                f"--repeat {self.sweep.repeat + 2}."
             )
+            return CANNOT_TELL, None, text
         if enough is budgets[-1]:
             text = f"The rate is still rising at {enough.budget}, the most that were tried"
             return "still rising", None, f"{text}: more would help."
-        text = f"The smallest budget within 5% of the best rate is {enough.budget}"
-        return (
-            "enough",
-            enough,
-            f"{text}: {_rate(enough):,.1f} steps/s with {counted(enough.num_envs, 'env')}.",
+        text = (
+            f"The smallest budget within 5% of the best rate is {enough.budget}: "
+            f"{_rate(enough):,.1f} steps/s with {counted(enough.num_envs, 'env')}."
         )
+        return "enough", enough, text
 
     def _doubt(self, rivals: list[Point], budgets: list[Point]) -> str | None:
-        try:
-            pool(self._rows, across=IDENTITIES - {"host", "hardware", "software"})
-        except Unlike as unlike:
-            return f"its points are not of one machine, as {unlike}"
-        if any(worst(self._findings.get(x.place, ()))[0] != Verdict.PASS for x in rivals):
-            return "some points are not sound"
+        other_machine = self._other_machine()
+        if other_machine:
+            return f"its points are not of one machine, as they differ in {other_machine}"
+        if any(verdict_of(self._findings(point)) != Verdict.PASS for point in rivals):
+            return "some points are not valid"
         if self.sweep.is_unfinished:
             return "some points are still waiting"
-        tried = {x.cpus for x in self.sweep.points if x.network_width == rivals[0].network_width}
-        if lost := tried - {point.cpus for point in budgets}:
+        width = rivals[0].network_width
+        tried = {point.cpus for point in self.sweep.points if point.network_width == width}
+        lost = tried - {point.cpus for point in budgets}
+        if lost:
             return f"every point with {counted(min(lost), 'CPU')} failed"
-        return None if budgets[1:] else "only one budget was measured"
+        return None if len(budgets) > 1 else "only one budget was measured"
+
+    def _other_machine(self) -> str | None:
+        """Describe what differs between the machines of the points, if anything does."""
+        machines = [
+            {"host": row.host, "model": row.model} | row.hardware | row.software
+            for row in self._rows
+            if row.iterations
+        ]
+        for machine in machines:
+            unlike = differences(machines[0], machine)
+            unlike = {
+                name: pair for name, pair in unlike.items() if not is_same_hardware(name, *pair)
+            }
+            if unlike:
+                return describe_differences(unlike)
+        return None
 
     def _is_surely_short(self, point: Point, best: Point) -> bool:
-        error = math.hypot(self._error(point), self._error(best))
-        return _rate(point) * math.exp(min(_SURE * error, 100)) < GOOD_ENOUGH * _rate(best)
-
-    def _error(self, point: Point) -> float:
-        """The noise between runs is taken to be the same at every point."""
-        repeated = (x for x in self._pooled.values() if x.rates_of_repeats[1:])
-        squares = [NOISE_BETWEEN_RUNS**2] * _ASSUMED_FREEDOM
-        for pooled in repeated:
-            count = len(pooled.rates_of_repeats)
-            squares += [pooled.error.relative**2 * count] * (count - 1)
-        own = self._pooled[point.place]
-        within = own.error.relative if len(own.rows) == 1 else 0
-        return max(within, math.sqrt(fmean(squares) / max(1, len(own.rows))))
+        errors = [noise.standard_error(self._runs(own), self._run_noise) for own in (point, best)]
+        error = math.hypot(*(error.relative for error in errors))
+        return _rate(point) * (1 + noise.allowance(error, chances=2)) < GOOD_ENOUGH * _rate(best)
 
     def _turning_points(self) -> list[dict[str, Any]]:
         """For each env count and budget, the least width at which the network takes most time."""
-        lines = grouped((x for x in self.measured if x.network_width), lambda x: x.place[:2])
-        return [
-            {
-                "num_envs": envs,
-                "cpus": cpus,
-                "network_width": min(
-                    (x.place[2] for x in own if (x.network_share or 0) > 0.5), default=None
-                ),
-            }
-            for (envs, cpus), own in lines.items()
-        ]
+        with_widths = [point for point in self.measured if point.network_width]
+        turns = []
+        for (envs, cpus), points in grouped(with_widths, lambda point: point.place[:2]).items():
+            widths = [point.place[2] for point in points if (point.network_share or 0) > 0.5]
+            turns.append(
+                {"num_envs": envs, "cpus": cpus, "network_width": min(widths, default=None)}
+            )
+        return turns
 
     def data(self) -> dict[str, Any]:
         found: dict[str, Any] = {
@@ -178,10 +194,9 @@ class Reading:
         for point in self.sweep.points:
             if point.status == "failed":
                 blocks.append(Note(f"{point} failed: {point.error}", "fail"))
-            for one in self._findings.get(point.place, ()):
-                blocks.append(
-                    Note(f"Warning, {point}: {one.message}.", POLICY[one.kind].replace("pass", ""))
-                )
+            for finding in self._findings(point):
+                style = "quiet" if finding.verdict == Verdict.PASS else finding.verdict
+                blocks.append(Note(f"Warning, {point}: {finding.text}.", style))
         facts = [("Machine", explanation.describe_machine(first, 1) if first else "")]
         facts += [("Flags", " ".join(self.sweep.flags)), ("Folder", str(self._folder))]
         blocks += [Charts(lambda: [self.chart()]), self._table(), Facts(facts)]
@@ -218,7 +233,7 @@ class Reading:
                 *(x.num_envs, x.cpus, figure(x.cores, "d"), figure(x.network_width, "d")),
                 *(figure(x.steps_per_second), figure(x.std_percent), len(x.folders)),
                 figure(x.network_share, ".0%"),
-                worst(self._findings.get(x.place, ()))[0].replace("pass", x.status),
+                verdict_of(self._findings(x)).replace("pass", x.status),
             ]
             for x in self.sweep.points
         ]

@@ -25,7 +25,6 @@ from ppo_atari.host import limits
 from ppo_atari.host.cpus import CpuBudget, find_budget
 from ppo_atari.host.gpus import list_gpus
 from ppo_atari.host.machine import describe_machine, read_cpus
-from ppo_atari.measurements.findings import BUSY_CPUS, Verdict, findings_of, verdict_of
 from ppo_atari.output.writing import Outputs
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE, SWEEP_PLOT_FILE
 from ppo_atari.results.sweep import Point, Sweep
@@ -43,6 +42,8 @@ from ppo_atari.util.files import (
 )
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import ProgressBar
+from ppo_atari.verdicts.checks import check_run
+from ppo_atari.verdicts.policy import BUSY_CPUS, DISTURBANCES, Verdict
 
 _LENGTH = {"num_iterations": 13}
 # A workload's own, which a point has no use for.
@@ -194,13 +195,12 @@ def train_afresh(
 def _measure(found: Sweep, runner: _Runner, folder: LockedFolder) -> None:
     """The repeats come in rounds, so that a change in the machine's mood reaches every point."""
     for point in found.points:
-        rows = rows_of(point, folder.path)
-        unsound = {
-            row.run.name
-            for row in rows
-            if verdict_of(kinds := findings_of(row)) == Verdict.FAIL or {*kinds} & {*BUSY_CPUS}
-        }
-        kept = [name for name in point.folders if name not in unsound]
+        to_repeat = set()
+        for row in rows_of(point, folder.path):
+            for finding in check_run(row):
+                if finding.verdict == Verdict.FAIL or finding.kind in BUSY_CPUS | DISTURBANCES:
+                    to_repeat.add(row.run.name)
+        kept = [name for name in point.folders if name not in to_repeat]
         if not kept:
             point.status, point.error, point.steps_per_second = "waiting", None, None
         point.folder, point.repeats = next(iter(kept), None), kept[1:]

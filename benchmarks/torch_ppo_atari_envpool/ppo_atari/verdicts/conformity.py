@@ -1,0 +1,236 @@
+"""Holding one node to a baseline: its flags, its hardware and the speed of each of its GPUs."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ppo_atari.measurements.aggregate import Aggregate
+from ppo_atari.measurements.rows import Measurement, describe_differences
+from ppo_atari.util.text import natural_order
+from ppo_atari.verdicts import noise
+from ppo_atari.verdicts.assessment import Assessment, Gpu
+from ppo_atari.verdicts.baseline import Baseline
+from ppo_atari.verdicts.policy import Finding, Kind, Verdict, deciding_finding
+
+MOST_FOR_OWN_NOISE = 0.05  # Or a rate that collapses would be excused by that very scatter.
+LEAST_TELLING_UPDATE = 0.1  # A smaller share of the time is mostly the host's launches.
+
+# Firmware reserves a little more or less memory, and clocks differ a little between boots.
+_MAY_DIFFER_BY = {
+    "memory_bytes": 0.01,
+    "power_limit_watts": 0.03,
+    "max_clock_mhz": 0.03,
+    "memory_clock_mhz": 0.03,
+}
+_SUSPECTS = {
+    "emulation": "the CPUs",
+    "inference": "the GPU or its link",
+    "transfer": "the host's memory",
+    "update": "the GPU",
+    "communication": "a link or another rank",
+    "other": "the disk",
+}
+
+
+def is_same_hardware(name: str, first: Any, second: Any) -> bool:
+    if name in _MAY_DIFFER_BY and None not in (first, second):
+        return math.isclose(first, second, rel_tol=_MAY_DIFFER_BY[name])
+    return bool(first == second)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    baseline: Baseline
+    tolerance: float
+    gpus_judged: int
+    """The more GPUs are held to it, the more noise is allowed for each."""
+
+    def check(self, node: Assessment) -> list[Finding]:
+        """Return the node's own findings, with those that the baseline adds."""
+        findings = list(node.findings)
+        if not node.gpus:
+            return findings
+        findings += self._check_gpu_count(node)
+        other_work = self.check_flags(node)
+        if other_work:  # Its rates are those of other work.
+            findings.append(other_work)
+        for gpu in node.gpus:
+            findings += self._check_hardware(gpu)
+            if other_work or not self._is_the_model(gpu.latest):
+                continue
+            findings += self._check_speed(gpu)
+            if self._meets_it_in_spite_of_contention(gpu):
+                findings = [_excused(finding, gpu) for finding in findings]
+        findings = [replace(finding, workload=self.baseline.name) for finding in findings]
+        return list(dict.fromkeys(findings))
+
+    def allowance(self, measured: Aggregate) -> float:
+        """Return the share of this GPU's rate that noise can explain."""
+        usual_error = self.baseline.noise / math.sqrt(len(measured.rows))
+        own_error = noise.standard_error(measured).relative
+        return max(
+            noise.allowance(usual_error, self.gpus_judged),
+            min(noise.allowance(own_error, self.gpus_judged), MOST_FOR_OWN_NOISE),
+        )
+
+    def check_flags(self, node: Assessment) -> Finding | None:
+        baseline = self.baseline
+        if node.workload is None or not baseline.flags:
+            return None
+        flags = dict(node.workload.flags)
+        unlike = {
+            name: (flags.get(name), value)
+            for name, value in baseline.flags.items()
+            if flags.get(name) != value
+        }
+        if list(unlike) == ["world_size"] and flags["world_size"] < baseline.flags["world_size"]:
+            text = f"it ran on {flags['world_size']} of {baseline.flags['world_size']} GPUs"
+            return Finding(Kind.MISSING_DEVICE, text)
+        if unlike:
+            text = f"it ran with {describe_differences(unlike, 'in place of')}"
+            return Finding(Kind.OTHER_WORKLOAD, text)
+        if node.workload.engine != baseline.engine:
+            text = f"it ran with the engine {node.workload.engine} in place of {baseline.engine}"
+            return Finding(Kind.OTHER_SOFTWARE, text)
+        return None
+
+    def _check_gpu_count(self, node: Assessment) -> Iterator[Finding]:
+        count, wanted = len(node.gpus), self.baseline.devices or 0
+        never_began = node.workload is None  # Its own failure says why.
+        if count >= wanted or never_began:
+            return
+        text = f"it ran on {count} of {wanted} GPUs"
+        empty_slots = self.baseline.slots.keys() - {gpu.label for gpu in node.gpus}
+        if len(empty_slots) != wanted - count:
+            yield Finding(Kind.MISSING_DEVICE, text)
+            return
+        for slot in sorted(empty_slots, key=natural_order):
+            yield Finding(Kind.MISSING_DEVICE, text, slot)
+
+    def _is_the_model(self, row: Measurement) -> bool:
+        return not (row.model and self.baseline.model) or row.model == self.baseline.model
+
+    def _check_hardware(self, gpu: Gpu) -> Iterator[Finding]:
+        baseline = self.baseline
+        for row in gpu.rows:
+            if not self._is_the_model(row):
+                text = f"it is {row.model} in place of {baseline.model}"
+                yield Finding(Kind.OTHER_DEVICE, text, gpu.label)
+                continue
+            unlike = _unlike_hardware(row.hardware, baseline.hardware)
+            if unlike:
+                text = f"it has {describe_differences(unlike, 'in place of')}"
+                yield Finding(Kind.OTHER_HARDWARE, text, gpu.label)
+            readings = row.result.gpus
+            was_read = readings and all(health.was_read or health.unread for health in readings)
+            should_be_read = "power_limit_watts" in baseline.hardware and row.folder
+            if should_be_read and not was_read and not row.failure:
+                text = "its health was not read, as that of the baseline's GPUs was"
+                yield Finding(Kind.HEALTH_UNREAD, text, gpu.label)
+
+    def _check_speed(self, gpu: Gpu) -> Iterator[Finding]:
+        baseline = self.baseline
+        if not gpu.valid.rows:
+            return
+
+        shortfall = deciding_finding(self._shortfalls(gpu.valid, gpu.slot))
+        quota = gpu.latest.cpu_quota
+        if shortfall and quota and quota < (baseline.cpu_quota or math.inf):
+            text = f"a cgroup quota held its CPU budget to {quota}, and {shortfall.text}"
+            yield Finding(Kind.THROTTLED, text, gpu.label)
+        elif shortfall:
+            yield replace(shortfall, device=gpu.label)
+
+        gflops = gpu.valid.gflops
+        if gflops and baseline.gflops and gflops < (1 - self.tolerance) * baseline.gflops:
+            text = f"its probe gave {gflops:,.0f} GFLOP/s, against {baseline.gflops:,.0f}"
+            yield Finding(Kind.SLOW_PROBE, text, gpu.label)
+
+    def _meets_it_in_spite_of_contention(self, gpu: Gpu) -> bool:
+        measured = gpu.valid_or_contended
+        was_contended = len(measured.rows) > len(gpu.valid.rows)
+        has_a_rate_to_meet = bool(self.baseline.rate or self.baseline.min_rate)
+        return (
+            was_contended and has_a_rate_to_meet and not any(self._shortfalls(measured, gpu.slot))
+        )
+
+    def _shortfalls(self, measured: Aggregate, slot: str | None) -> Iterator[Finding]:
+        rate, floor = measured.rate_per_gpu or 0, self.baseline.min_rate
+        if floor and round(rate, 6) < floor:
+            text = f"{rate:,.1f} steps/s is under the minimum of {floor:,.10g}"
+            yield Finding(Kind.SLOW, text + self._slowest_phase(measured))
+
+        expected = self.baseline.rate_of(slot)
+        if not expected:
+            return
+        kind = self._judge(rate / expected, measured)
+        if kind:
+            text = (
+                f"{rate:,.1f} steps/s is {1 - rate / expected:.1%} under the baseline of "
+                f"{expected:,.1f}"
+            )
+            yield Finding(kind, text + self._slowest_phase(measured))
+        yield from self._shortfall_of_the_update(measured, expected)
+
+    def _shortfall_of_the_update(self, measured: Aggregate, expected: float) -> Iterator[Finding]:
+        """The update shows a slow GPU even where the CPUs set most of the rate."""
+        row, phases = measured.rows[0], self.baseline.phases
+        update, usual_update = measured.phases.get("update"), phases.get("update", 0)
+        shows_the_gpu = row.result.machine.accelerator and row.flags and not row.flags.overlap
+        whole = sum(phases.values())
+        if not (update and shows_the_gpu and usual_update > LEAST_TELLING_UPDATE * whole):
+            return
+        # The time that a slower slot, or a rate lowered by hand, allows may all go to the update.
+        allowed = usual_update + max(0.0, 1e6 / expected - whole)
+        kind = self._judge(allowed / update, measured)
+        if kind:
+            text = (
+                f"its update takes {update:,.1f} ms for 1,000 steps, against {allowed:,.1f}, "
+                "which points to the GPU"
+            )
+            yield Finding(kind, text)
+
+    def _judge(self, share: float, measured: Aggregate) -> Kind | None:
+        """Return what it means that a GPU has this share of the speed that is expected."""
+        least = 1 - self.tolerance
+        if share >= least:
+            return None
+        is_beyond_noise = share * (1 + self.allowance(measured)) < least
+        return Kind.SLOW if is_beyond_noise else Kind.WITHIN_NOISE
+
+    def _slowest_phase(self, measured: Aggregate) -> str:
+        """Return a clause on the phase that lost the most time against the baseline."""
+        usual, phases = self.baseline.phases, measured.phases
+        if not (usual and phases):
+            return ""
+        lost = {phase: phases.get(phase, 0) - usual[phase] for phase in usual}
+        phase = max(lost, key=lost.__getitem__)
+        if lost[phase] <= 0.01 * sum(usual.values()):
+            return f"; as elsewhere, {max(phases, key=phases.__getitem__)} takes the most time"
+        clause = (
+            f"; {phase} takes {phases[phase]:,.1f} ms for 1,000 steps, against {usual[phase]:,.1f}"
+        )
+        if phase in _SUSPECTS and measured.rows[0].result.machine.accelerator:
+            clause += f", which points to {_SUSPECTS[phase]}"
+        return clause
+
+
+def _excused(finding: Finding, gpu: Gpu) -> Finding:
+    """Contention only slows, so it is just a note on a GPU that meets the baseline."""
+    if finding.kind == Kind.CONTENDED and finding.device == gpu.label:
+        return replace(finding, overruled=Verdict.PASS)
+    return finding
+
+
+def _unlike_hardware(
+    hardware: Mapping[str, Any], wanted: Mapping[str, Any]
+) -> dict[str, tuple[Any, Any]]:
+    unlike = {}
+    for name, value in wanted.items():
+        if name not in hardware or is_same_hardware(name, hardware[name], value):
+            continue
+        is_a_wider_link = name == "pcie_width" and hardware[name] > value
+        if not is_a_wider_link:
+            unlike[name] = hardware[name], value
+    return unlike

@@ -1,0 +1,141 @@
+"""Which runs count: the newest attempt decides, and history is never hidden."""
+
+from pathlib import Path
+
+import pytest
+
+from fleets import CONTENDED, RATE, WRONG_RESULTS, kinds, node, nodes
+from folders import steady
+from support import strict
+
+PAUSED = [*steady(RATE, 29), 16_384 / 6.8]
+BAD_MEMORY = {"gpu": {"uncorrected_ecc_errors": 1}}
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        {"contention": CONTENDED, "speed": 0.5},
+        {"speed": 0.85},
+        {"status": "interrupted"},
+        {"status": "failed"},
+    ],
+    ids=str,
+)
+def test_a_clean_attempt_replaces_any_other_in_every_command(run, fleet, earlier):
+    nodes(3, gpus=2)
+    node("node03", gpus=2, run="before", day=-0.1, **earlier)
+    assert fleet(status=0)["node03"]["devices"][0]["rate"] == pytest.approx(RATE, rel=0.02)
+    offers = ["fleet/node01", "fleet/node03"]
+    compared = strict(run("compare", *offers, "--fail-below=0.95", "--json").out)
+    assert compared["b"]["steps_per_second"] == pytest.approx(RATE, rel=0.02)
+    assert "are level" in run("compare", *offers, "fleet/node02").out
+
+
+def test_a_bad_attempt_replaces_a_clean_one(fleet):
+    nodes(4, gpus=1)
+    node("node01", gpus=1, run="again", day=0.1, speed=0.5, contention=CONTENDED)
+    assert kinds(fleet()) == {"node01": {"contended"}}
+
+
+@pytest.mark.parametrize("day", [0.1, 3])
+@pytest.mark.parametrize("repair", ["replaced", "reseated", "moved"])
+def test_a_repaired_node_passes_after_an_earlier_failure(run, fleet, repair, day):
+    nodes(3, gpus=3)
+    node("node04", gpus=3, odd={1: BAD_MEMORY})
+    uuid = {"replaced": "GPU-new", "reseated": "GPU-node04-1", "moved": "GPU-node03-1"}[repair]
+    node("node04", gpus=3, run="again", day=day, odd={1: {"gpu": {"uuid": uuid}}})
+    if repair == "moved":
+        node("node03", gpus=3, run="again", day=day, odd={1: {"gpu": {"uuid": "GPU-node04-1"}}})
+    repaired = fleet(status=0)["node04"]
+    (failure,) = repaired["earlier_failures"]
+    assert (failure["kind"], failure["device"]) == ("hardware_error", "1")
+    assert repaired["measured_at"].startswith("2026-06-04" if day == 3 else "2026-06-01")
+    said = run("fleet", "fleet").out
+    assert said.startswith("4 of 4 nodes passed, 1 of them after an earlier failure.")
+    assert ("node04 no longer has GPU-node04-1" in said) == (repair != "reseated")
+
+
+def test_a_gpu_that_computed_wrong_results_stays_inconclusive_wherever_it_goes(fleet):
+    nodes(3, gpus=2)
+    node("node01", gpus=2, run="before", day=-1, odd={1: WRONG_RESULTS})
+    assert kinds(fleet()) == {"node01": {"wrong_results_before"}}
+    node("node01", gpus=2, run="again", day=1, odd={1: {"gpu": {"uuid": "GPU-new"}}})
+    fleet(status=0)
+    node("node02", gpus=2, run="again", day=1, odd={1: {"gpu": {"uuid": "GPU-node01-1"}}})
+    assert kinds(fleet()) == {"node02": {"wrong_results_before"}}
+
+
+def test_a_check_in_which_most_nodes_never_ran_does_not_pass(fleet):
+    nodes(8, gpus=1, run="june")
+    nodes(3, gpus=1, run="july", day=30)
+    stale = {f"node0{number}": {"stale"} for number in range(4, 9)}
+    verdicts = fleet()
+    assert kinds(verdicts) == stale
+    since = verdicts["node04"]["reasons"][0]["text"].rpartition("--since ")[2]
+    fleet("--since", since, status=0)
+    assert kinds(fleet("--since=2026-06-20")) == stale
+
+
+def test_an_attempt_that_is_dated_in_the_future_replaces_nothing(fleet):
+    nodes(3, gpus=1)
+    node("a", gpus=1, run="future", day=36_500)
+    assert kinds(fleet()) == {"a": {"misdated"}}
+    node("a", gpus=1, speed=0.5)
+    assert kinds(fleet()) == {"a": {"misdated", "slow"}}
+
+
+def three_repeats(host, paused=(), **options):
+    for repeat in range(3):
+        rates = {"rates": PAUSED} if repeat in paused else {}
+        node(host, gpus=2, repeat=repeat, **options, **rates)
+
+
+def test_one_shared_pause_is_inconclusive_until_a_clean_rerun(run, fleet):
+    for host in "abcd":
+        three_repeats(host, paused=[1])
+    verdicts = fleet()
+    assert {one["verdict"] for one in verdicts.values()} == {"inconclusive"}
+    assert kinds(verdicts) == {host: {"stalled"} for host in "abcd"}
+    assert run("fleet", "fleet", status=1).out.count("the process stalled") == 1
+    for host in "abcd":
+        three_repeats(host, run="again", day=0.1)
+    assert not any(one["earlier_failures"] for one in fleet(status=0).values())
+
+
+def test_a_stall_fails_if_this_attempt_or_the_one_before_had_another(fleet):
+    for host in "abc":
+        three_repeats(host)
+    three_repeats("twice", paused=[0, 2])
+    three_repeats("again", paused=[0])
+    three_repeats("again", paused=[2], run="second", day=0.1)
+    three_repeats("once", paused=[0], run="first", day=-0.2)
+    three_repeats("once", run="second", day=-0.1)
+    three_repeats("once", paused=[2])
+    verdicts = {host: one["verdict"] for host, one in fleet().items() if len(host) > 1}
+    assert verdicts == {"twice": "fail", "again": "fail", "once": "inconclusive"}
+
+
+def test_one_slower_repeat_is_inconclusive(fleet):
+    for repeat in range(3):
+        nodes(3, gpus=2, repeat=repeat)
+        node("a", gpus=2, repeat=repeat, odd={1: {"speed": 0.85 if repeat == 1 else 1}})
+    verdicts = fleet()
+    assert (kinds(verdicts), verdicts["a"]["verdict"]) == ({"a": {"unstable"}}, "inconclusive")
+
+
+def test_a_run_in_a_hidden_folder_is_read(fleet):
+    nodes(3, gpus=1)
+    node("node02", gpus=1, run=".retry", day=0.1, speed=0.5)
+    assert kinds(fleet()) == {"node02": {"slow"}}
+
+
+def test_a_whole_node_job_of_accept_replaces_one_on_other_gpus(fleet):
+    nodes(3, gpus=1)
+    Path("fleet/accept/runs").mkdir(parents=True)
+    node("a", gpus=1, **BAD_MEMORY).rename("fleet/accept/runs/a.1.1")
+    node("a", gpus=1, day=1, gpu={"uuid": "GPU-new"}).rename("fleet/accept/runs/a.2.1")
+    assert kinds(fleet())["a"] == {"hardware_error"}  # As two jobs of one GPU each would be.
+    Path("fleet/accept/logs").mkdir()
+    Path("fleet/accept/logs/a.2.log").touch()
+    fleet(status=0)
