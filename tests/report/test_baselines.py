@@ -147,13 +147,13 @@ def test_no_baseline_is_saved_if_every_node_failed(run):
 
 def test_of_two_commands_that_save_one_baseline_the_later_is_refused(run, monkeypatch):
     nodes(3, gpus=1)
-    load = command.load
+    load = command.load_attempts
 
     def load_while_another_saves(*arguments):
         Path("b.json").write_text("the other's")
         return load(*arguments)
 
-    monkeypatch.setattr(command, "load", load_while_another_saves)
+    monkeypatch.setattr(command, "load_attempts", load_while_another_saves)
     assert "never replaced" in run("fleet", "fleet", "--save-baseline=b.json", status=2).err
     assert Path("b.json").read_text() == "the other's"
 

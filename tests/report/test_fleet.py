@@ -8,8 +8,6 @@ import pytest
 
 from fleets import CONTENDED, HEALTHY, MODEL, NAME, RATE, SMALL, kinds, node, nodes, write_lines
 from folders import data_file, output_folder, steady
-from ppo_atari.commands.fleet.hosts import read_hosts
-from ppo_atari.errors import Refused
 from support import FORMAT_1, strict
 
 THROTTLED = {"throttled": True, "throttle_reasons": ["power brake"]}
@@ -412,46 +410,6 @@ def test_refusals(refused, words, cause):
     Path("own.html").write_text("<!doctype html>")
     Path("loop").symlink_to("loop")
     assert cause in refused("fleet", *words)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "NODELIST   NODES PARTITION STATE\nn1   1  new* idle\nn2  1  new* mix\nn1  1  old idle\n",
-        "Mon Jun 01 12:00:00 2026\nNODELIST NODES STATE REASON\nn1 1 idle none\nn2 1 down no fan\n",
-        "PARTITION AVAIL TIMELIMIT NODES STATE NODELIST\nnew* up infinite 2 idle n[1,2]\n",
-        'rack,Host name,GPUs\nr1,n1,8\n"r 1, top",n2,8\n,,\n',
-        "host;rack\nn1;r1\nn2;r1\n",
-        "Hostname\nn1\nn2\n",
-        "n1 8\nn2:8\n",
-        "n1.example.org\nn1\nN1\nn2\n",
-        "n1 n2",
-    ],
-)
-def test_a_hosts_file_as_people_keep_it(text):
-    Path("hosts").write_text(text)
-    assert read_hosts("hosts") == ["n1", "n2"]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("n1 1 new* idle\nn2 1 new* idle\n", "other columns"),
-        ("n1,rack1\nn2,rack1\n", "other columns"),
-        ("n1 idle", "other columns"),
-        ("Compute\nn1\nn2\n", "a host or a title"),
-        ("n1\nRack 2\nn2\n", "a host or a title"),
-        ("host,gpus\nn1,8\nn2,8\nTotal,16\n", "a host or a title"),
-        ("host,rack\nn1 (spare),r1\n", "a host or a remark"),
-        ("n1\nn2 broken\n", "a host or a remark"),
-        ("Serial Number Host Rack\nx1 n1 r1\n", "the columns of its head"),
-        ("host,rack\nn[1,2],r1\n", "more columns than its head"),
-    ],
-)
-def test_an_ambiguous_hosts_file_is_refused(text, cause):
-    Path("hosts").write_text(text)
-    with pytest.raises(Refused, match=cause):
-        read_hosts("hosts")
 
 
 def test_a_node_that_only_joined_anothers_run_is_not_missing(fleet):

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,11 +11,24 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from support import PATIENCE
+import pytest
+
+from support import PATIENCE, ROOT
 
 NODES = ("node01", "node02", "node03", "node04")
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
 IS_INSTALLED = all(shutil.which(x, path=_PATH) for x in ("slurmctld", "slurmd", "sbatch", "munged"))
+MARKS = [
+    pytest.mark.skipif(not IS_INSTALLED, reason="needs slurmctld, slurmd, sbatch and munged"),
+    pytest.mark.xdist_group("slurm"),
+]
+
+
+def in_the_manual(phrase):
+    """Return the one block of code that has this phrase."""
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    (block,) = (code for code in re.findall(r"```sh\n(.*?)```", pages, re.S) if phrase in code)
+    return block
 
 
 def _settings(folder, ports):
@@ -41,13 +55,19 @@ def _settings(folder, ports):
         "MessageTimeout": 100,
         "KillWait": PATIENCE,
         "ReturnToService": 2,
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "CANCEL",
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
     for node, port in zip(NODES, ports[1:], strict=True):
         lines.append(
             f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=1"
         )
-    return "\n".join([*lines, "PartitionName=new Nodes=ALL Default=YES", ""])
+    lines.append("PartitionName=new Nodes=ALL Default=YES")
+    lines.append("PartitionName=short Nodes=ALL MaxTime=10")
+    lines.append("PartitionName=closed Nodes=ALL State=DOWN")
+    lines.append("PartitionName=urgent Nodes=ALL PriorityTier=9")
+    return "\n".join([*lines, ""])
 
 
 class Cluster:
@@ -70,9 +90,21 @@ class Cluster:
             assert time.monotonic() < deadline, self("squeue", "--states=all")
             time.sleep(0.1)
 
-    def resume(self, node):
-        self("scontrol", "update", f"NodeName={node}", "State=resume")
-        self.until(lambda: "*" not in self("sinfo", "--noheader", f"--nodes={node}", "--format=%T"))
+    def set_state(self, node, state):
+        self("scontrol", "update", f"NodeName={node}", f"State={state}", "Reason=a broken fan")
+
+    def reserve(self, name, nodes):
+        """Put the nodes into a reservation for maintenance."""
+        terms = ["StartTime=now", "Duration=600", "Flags=maint", f"Users={getpass.getuser()}"]
+        self("scontrol", "create", "reservation", f"Reservation={name}", f"Nodes={nodes}", *terms)
+
+    def restore(self):
+        """End all reservations, and bring every node back."""
+        for name in re.findall(r"ReservationName=(\S+)", self("scontrol", "show", "reservations")):
+            self("scontrol", "delete", f"ReservationName={name}")
+        for node in self("sinfo", "--noheader", "--Node", "-pnew", "-tdown,drain", "-o%N").split():
+            self("scontrol", "update", f"NodeName={node}", "State=resume")
+        self.until(lambda: self("sinfo", "--noheader", "-pnew", "--format=%T") == "idle")
 
     def clear(self):
         self("scancel", f"--user={os.getuid()}")
@@ -104,11 +136,11 @@ def running():
         for node in NODES:
             start("slurmd", "-D", "-N", node)
 
+        idle = ["sinfo", "--noheader", "--partition=new", "--states=idle", "--format=%D"]
+
         def all_are_idle():
             with suppress(subprocess.CalledProcessError):
-                return cluster("sinfo", "--noheader", "--states=idle", "--format=%D") == str(
-                    len(NODES)
-                )
+                return cluster(*idle) == str(len(NODES))
             return False
 
         cluster.until(all_are_idle)

@@ -9,5 +9,6 @@ baseline.py     what a node should deliver, and the file that says so
 election.py     the fleet's own baseline
 conformity.py   one node against its baseline
 fleet.py        the verdict on every node
+acceptance.py   the terms and the jobs that a folder of `accept` remembers
 comparison.py   machines side by side
 """

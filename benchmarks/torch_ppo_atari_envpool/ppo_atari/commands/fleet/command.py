@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -15,11 +15,10 @@ from ppo_atari.commands.fleet.records import CSV_COLUMNS
 from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed, VerdictFailed
-from ppo_atari.measurements.loading import load
 from ppo_atari.output.writing import Outputs, save_new
 from ppo_atari.util.files import check_writable, read_json
 from ppo_atari.util.records import Range
-from ppo_atari.verdicts.attempts import attempts_in
+from ppo_atari.verdicts.acceptance import AcceptFolder, StoredTerms, accept_folder_at, load_attempts
 from ppo_atari.verdicts.baseline import baseline_bytes, read_contracts
 from ppo_atari.verdicts.fleet import Fleet, Terms
 from ppo_atari.verdicts.policy import DEFAULT_TOLERANCE, Verdict
@@ -54,15 +53,17 @@ class FleetOptions(JudgingOptions):
     """Which nodes and GPUs pass? The status is 1 if any fails or is inconclusive."""
 
     path: Positional[tuple[Path, ...]]
-    """Run folders, or folders that have them anywhere below."""
+    """Run folders, or folders that have them below. One folder of `accept` brings its terms."""
 
 
 def run(words: Sequence[str]) -> None:
     options = command_line.parse(FleetOptions, words, "ppo-atari fleet")
     outputs = checked_outputs(options)
     hosts = read_hosts(options.hosts) if options.hosts else []
-    terms = read_terms(options)
-    attempts = attempts_in(load(options.path, options.select))
+    accept_folder = accept_folder_at(options.path[0]) if len(options.path) == 1 else None
+    stored = AcceptFolder(accept_folder).record.terms if accept_folder else StoredTerms()
+    terms = terms_from(updated_terms(stored, options))
+    attempts = load_attempts(options.path, terms.select)
     conclude(Fleet(attempts, terms, hosts), outputs, options.save_baseline)
 
 
@@ -82,19 +83,37 @@ def checked_outputs(options: JudgingOptions) -> Outputs:
     return outputs
 
 
-def read_terms(options: JudgingOptions) -> Terms:
-    baseline = options.baseline
+def updated_terms(stored: StoredTerms, options: JudgingOptions) -> StoredTerms:
+    """Return the terms that a folder of `accept` remembers, with those that are given now."""
+    terms = replace(stored)
+    if options.baseline:
+        terms.baseline = read_json(options.baseline)
+        terms.baseline_file = str(options.baseline)
+        read_contracts(terms.baseline, options.baseline)
+    if options.min_rate:
+        terms.min_rate, terms.min_rate_workload = options.min_rate, None
+    if options.tolerance is not None:
+        terms.tolerance = options.tolerance
+    if options.since:
+        terms.since = _read_since(options.since).isoformat()
+    if options.select:
+        terms.select = options.select
+    return terms
+
+
+def terms_from(stored: StoredTerms) -> Terms:
     return Terms(
-        contracts=read_contracts(read_json(baseline), baseline) if baseline else (),
-        baseline_file=str(baseline) if baseline else None,
-        min_rate=options.min_rate,
-        tolerance=DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance,
-        since=read_since(options.since) if options.since else None,
-        select=options.select,
+        contracts=read_contracts(stored.baseline, stored.baseline_file) if stored.baseline else (),
+        baseline_file=stored.baseline_file,
+        min_rate=stored.min_rate,
+        min_rate_workload=stored.min_rate_workload,
+        tolerance=DEFAULT_TOLERANCE if stored.tolerance is None else stored.tolerance,
+        since=_read_since(stored.since) if stored.since else None,
+        select=stored.select,
     )
 
 
-def read_since(text: str) -> datetime:
+def _read_since(text: str) -> datetime:
     try:
         return datetime.fromisoformat(text).astimezone()
     except (ValueError, OverflowError):
