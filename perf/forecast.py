@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.engines.fast.engine import pools_for_an_accelerator
 
 from .launches import Launches
@@ -34,7 +34,7 @@ class Loop(NamedTuple):
     """By the host, for each frame."""
 
     @classmethod
-    def of(cls, config: Config, launches: Launches) -> "Loop":
+    def of(cls, config: RunConfig, launches: Launches) -> "Loop":
         resolved = config.resolved(CORES, accelerated=True, world_size=1)
         envs, rows = resolved.num_envs, resolved.batch_size // resolved.num_minibatches
         if config.engine == "fast":
@@ -51,7 +51,7 @@ def rate(loop: Loop, plain: Launches) -> float:
     acting = max(launch * loop.launches.pool_step, _FORWARD_SHARE * _gpu_seconds(envs))
     acting += envs * loop.copied_bytes / HOST_BYTES_PER_SECOND
     learning = max(launch * loop.launches.optimiser_step, _gpu_seconds(loop.rows))
-    update = Config.update_epochs * learning / loop.rows
+    update = RunConfig.update_epochs * learning / loop.rows
     return 1 / (_rollout_seconds(loop.pools, envs, acting) + update)
 
 
@@ -74,10 +74,10 @@ def _rollout_seconds(pools: int, envs: int, acting: float) -> float:
 def forecasts(plain: Launches, ours: Launches) -> dict[str, float]:
     loops = {
         f"cleanrl_{rows}_rows": Loop.of(
-            Config(engine="reference", num_envs=128, minibatch_size=rows), plain
+            RunConfig(engine="reference", num_envs=128, minibatch_size=rows), plain
         )
         for rows in MEASURED
     }
-    loops["fixed"] = Loop.of(Config(num_envs=128, num_minibatches=16), ours)
-    loops["single"] = Loop.of(Config(num_steps=64), ours)
+    loops["fixed"] = Loop.of(RunConfig(num_envs=128, num_minibatches=16), ours)
+    loops["single"] = Loop.of(RunConfig(num_steps=64), ours)
     return {name: rate(loop, plain) for name, loop in loops.items()}

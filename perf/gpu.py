@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ppo_atari.config import Config, command_line
+from ppo_atari.config.flags import TrainingFlags
 from ppo_atari.config.options import Count, Options
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
@@ -108,13 +109,13 @@ def measure(options: GpuOptions, on: torch.device) -> tuple[Rates, Rates, list[s
 def _kind_of_work(column: str) -> Any:
     """Columns of one kind have one limit."""
     given = VARIANTS[column]
-    return given.get("network", given.get("precision", Config.precision))
+    return given.get("network", given.get("precision", TrainingFlags.precision))
 
 
 def _limit(envs: int, given: dict[str, Any], on: torch.device) -> float:
     cpus = find_budget().count
-    config = replace(Config(**given), num_envs=envs, torch_deterministic=False)
-    config = config.resolved(cpus, device.is_accelerator(on), world_size=1)
+    flags = replace(Config(**given), num_envs=envs, torch_deterministic=False)
+    config = flags.resolved(cpus, device.is_accelerator(on), world_size=1)
     return limit_for(config, on, cpus).steps_per_second
 
 
@@ -136,7 +137,7 @@ def render(rates: Rates, limits: Rates) -> str:
 
 
 def main(options: GpuOptions) -> int:
-    chosen = device.choose(Config(device=options.device), LauncherInfo())
+    chosen = device.choose(Config(device=options.device).with_defaults(), LauncherInfo())
     if chosen.type == "cpu" and not options.device:
         raise Refused(f"torch sees no accelerator: {device.TORCH_ADVICE}")
     pytest = [sys.executable, "-m", "pytest", "-m", "gpu"]

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Annotated, NamedTuple
 from unittest.mock import patch
 
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.config.options import Count, Options
 from ppo_atari.engines.fast import engine
 from ppo_atari.envs.atari import AtariFactory
@@ -54,7 +54,7 @@ class Contender(NamedTuple):
 class Rollouts:
     """The fast engine's rollouts, warmed up."""
 
-    def __init__(self, config: Config, games: AtariFactory, cpus: int) -> None:
+    def __init__(self, config: RunConfig, games: AtariFactory, cpus: int) -> None:
         config = config.resolved(cpus, accelerated=True, world_size=1)
         seeds = Seeds(config.seed, config.num_envs)
         spec = spec_for(config, games, free_device.DEVICE, cpus)
@@ -91,7 +91,7 @@ def modelled(options: ModelOptions, stack: ExitStack, graphs: bool, pools: int |
 
 def real(options: ModelOptions, stack: ExitStack) -> Contender:
     """Its share is that of envpool's asynchronous rate, for as many steps of as many envs."""
-    games, cpus = AtariFactory(Config()), find_budget().count
+    games, cpus = AtariFactory(RunConfig()), find_budget().count
     rollouts = stack.enter_context(closing(Rollouts(_config(options), games, cpus)))
     batch = limit.asynchronous_batch(options.num_envs)
     play = limit.random_play(games, options.num_envs, batch, cpus)
@@ -108,8 +108,8 @@ def real(options: ModelOptions, stack: ExitStack) -> Contender:
 
 def _config(
     options: ModelOptions, cudagraphs: bool = False, env_pools: int | None = None
-) -> Config:
-    return Config(
+) -> RunConfig:
+    return RunConfig(
         num_envs=options.num_envs,
         num_steps=options.num_steps,
         num_minibatches=1,
@@ -118,7 +118,7 @@ def _config(
     )
 
 
-def _overlapped(options: ModelOptions, cudagraphs: bool) -> Config:
+def _overlapped(options: ModelOptions, cudagraphs: bool) -> RunConfig:
     """With the fixed workload's 16 minibatches, if the rollout has that many samples."""
     config = replace(_config(options, cudagraphs), overlap=True)
     most = options.num_envs * options.num_steps

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.envs.atari import AtariFactory
 
 from .modelled_queue import sleep_until
@@ -49,7 +49,7 @@ class ModelledGames(AtariFactory):
     """Its pools are envpool's own Python objects, with only the two calls into C++ replaced."""
 
     def __init__(self, workers: Workers) -> None:
-        super().__init__(Config())
+        super().__init__(RunConfig())
         self._workers = workers
 
     def make(self, seeds: Sequence[int], threads: int, batch: int) -> Any:

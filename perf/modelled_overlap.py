@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from torch import Tensor
 
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.engines.base import Update
 from ppo_atari.engines.fast import streams
 from ppo_atari.engines.fast.engine import FastEngine
@@ -28,7 +28,7 @@ _LAUNCHES_WITH_GRAPHS = 5  # Two replays, and the copies into and out of them.
 
 
 class OverlapModel:
-    def __init__(self, config: Config, cpus: int) -> None:
+    def __init__(self, config: RunConfig, cpus: int) -> None:
         config = config.resolved(cpus, accelerated=True, world_size=1)
         games, seeds = ModelledGames(Workers(cpus)), Seeds(config.seed, config.num_envs)
         self.engine = FastEngine(spec_for(config, games, free_device.DEVICE, cpus))

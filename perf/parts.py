@@ -82,7 +82,7 @@ def logging_part() -> dict[str, float]:
         ppo_atari.train(config, on_iteration=iterations.append)
         run, opened = (
             RunState(config.resolved(1, False, 1), read_parts(Path(scratch, "a"))),
-            OpenRun(config),
+            OpenRun(config.with_defaults()),
         )
         with opened.closing:
             files = Files(Path(scratch, "b"), run, opened)

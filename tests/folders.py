@@ -20,8 +20,9 @@ def output_folder(path, rates, **changes):
         path / "iterations.jsonl",
         [
             line
+            | {"iteration": number}
             | {"seconds": 1000 / rate, "phases": {p: 1000 * s / rate for p, s in phases.items()}}
-            for rate in rates
+            for number, rate in enumerate(rates, start=1)
         ],
     )
     return path

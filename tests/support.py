@@ -103,8 +103,8 @@ class Trainee:
     def __init__(self, envs=None, cpus=2, on="cpu", ranks=None, stream=0, **flags):
         config = Config(**SMALL | flags | ({"num_envs": envs.num_envs} if envs else {}))
         self.config = config.resolved(cpus, accelerated=False, world_size=1)
-        envs = VectorEnvFactory(envs) if envs else AtariFactory(config)
-        self.seeds = Seeds(config.seed, config.num_envs, stream)
+        envs = VectorEnvFactory(envs) if envs else AtariFactory(self.config)
+        self.seeds = Seeds(self.config.seed, self.config.num_envs, stream)
         self.actions = envs.spaces.actions
         place = torch.device(on), cpus, ranks or Ranks()
         self.engine = build_engine(EngineSpec(self.config, envs, self.seeds.games(), *place))

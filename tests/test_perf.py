@@ -77,7 +77,7 @@ def test_the_torchrl_peer_does_the_same_work(monkeypatch, capsys):
     with nn.modules.module.register_module_forward_hook(note_rows):
         torch_rl.train(read_config())
     assert capsys.readouterr().out.count(TICK) == 3
-    assert rows == [2] * (3 * Config.update_epochs * 2)
+    assert rows == [2] * (3 * Config().with_defaults().update_epochs * 2)
 
 
 def test_a_contender_that_fails_gives_no_figure():
@@ -95,7 +95,7 @@ def test_the_gpu_table_relates_each_column_to_the_reference_and_to_its_precision
 def test_the_gpu_table_has_columns_for_kernel_picking_and_the_pool_count():
     def configs(kind, envs):
         return [
-            Config(**given, num_envs=envs)
+            Config(**given, num_envs=envs).with_defaults()
             for given in gpu.variants(torch.device(kind), envs).values()
         ]
 
@@ -108,7 +108,9 @@ def test_the_nchw_column_trains_with_channels_first(monkeypatch):
     layouts = []
 
     def train(config, **_):
-        layouts.append(find_architecture(config, Spaces((4, 84, 84), 4)).takes_channels_last)
+        layouts.append(
+            find_architecture(config.with_defaults(), Spaces((4, 84, 84), 4)).takes_channels_last
+        )
 
     monkeypatch.setattr("ppo_atari.train", train)
     monkeypatch.setattr("ppo_atari.networks.Architecture", Architecture)  # To undo its patch.

@@ -22,14 +22,14 @@ def main(words: Sequence[str]) -> None:
     voir = connect_to_voir(launcher)
 
     # config/flags.py declares the flags, and dev.yaml has the benchmark's values for them.
-    config = read_flags(words, launcher, voir.options)
+    flags = read_flags(words, launcher, voir.options)
 
     # The processes of a node's GPUs are measured together (runtime/launcher.py).
-    with join_launch(launcher, config.peer_timeout) as process:
-        benchmark(config, process, voir)
+    with join_launch(launcher, flags.peer_timeout) as process:
+        benchmark(flags, process, voir)
 
 
-def benchmark(config: Config, process: Process, voir: Voir) -> None:
+def benchmark(flags: Config, process: Process, voir: Voir) -> None:
     # These load torch, which can wait until the flags are known to be good.
     from ppo_atari.networks import find_architecture
     from ppo_atari.training.folder import open_run
@@ -37,9 +37,10 @@ def benchmark(config: Config, process: Process, voir: Voir) -> None:
     from ppo_atari.training.run import start_run
 
     launcher = process.launcher
-    with open_run(config, launcher) as folder:
+    with open_run(flags, launcher) as folder:
         if folder.finished:
             say_that_it_is_finished(folder.finished, launcher)
+            voir.send_output_folder(folder.path, launcher)
             return
 
         # envpool emulates the games (envs/atari.py).

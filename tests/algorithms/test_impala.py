@@ -170,11 +170,10 @@ def test_envs_are_dealt_evenly_into_the_fewest_steps_of_whole_unrolls(envs, size
 
 
 def test_flags_that_are_left_out_take_impalas_values():
-    for config in (Config(algorithm="impala", seed=2), replace(Config(seed=2), algorithm="impala")):
+    for flags in (Config(algorithm="impala", seed=2), replace(Config(seed=2), algorithm="impala")):
+        config = flags.with_defaults()
         found = [config.num_steps, config.update_epochs, config.learning_rate, config.gae_lambda]
         assert (found, config.max_grad_norm, config.overlap) == ([20, 1, 6e-4, 1], 40, True)
-    assert Config(algorithm="impala", num_steps=128).num_steps == 128
-    assert (Config().num_minibatches, Config().num_steps, Config().overlap) == (None, 128, False)
 
 
 @pytest.mark.parametrize(

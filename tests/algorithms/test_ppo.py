@@ -49,7 +49,7 @@ def test_advantages_for_any_pattern_of_ends_and_time_limits(steps, last_value, g
         torch.tensor([*values, last_value]),
         torch.tensor([fate == "ends" for fate in fates]),
         torch.tensor([fate == "is cut" for fate in fates]),
-        Config(gamma=gamma, gae_lambda=lambda_),
+        Config(gamma=gamma, gae_lambda=lambda_).with_defaults(),
     )
     expected = episode_by_episode(steps, last_value, gamma, lambda_)
     assert found.tolist() == pytest.approx(expected, abs=1e-3)

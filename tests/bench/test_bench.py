@@ -338,3 +338,20 @@ def test_a_signal_to_bench_ends_everything(run, fork, number):
     assert family
     assert not child.survivors()
     assert strict(run("report", RUN, "--json").out)["fail"] == 1
+
+
+def test_a_run_that_was_interrupted_and_resumed_or_had_finished_is_no_failure(fork, run):
+    flags = words(ENDLESS, cpus=1, checkpoint_every=1000)
+    folder = RUN / NAME / "D0"
+    child = fork(*BENCH, *flags)
+    child.until(lambda: has_iterations(folder, 2))
+    child.signal(signal.SIGTERM)
+    assert child.wait() == 143
+    assert f"give --resume {folder.absolute()}" in child.output
+    run("train", "--resume", folder, "--max-seconds=1e-9")
+    assert strict(run("report", RUN, "--check", "--json").out)["verdict"] != "fail"
+
+    flags = [*words(SHORT, cpus=1, checkpoint_every=9), "--auto-resume"]
+    run("train", *flags, "--output-dir=out/D0")
+    said = run(*BENCH, *flags, "--output-dir=out", "--run-name=again").out
+    assert "Nothing is left to train" in said

@@ -34,9 +34,12 @@ def sweep(run, monkeypatch):
 
     def sweep(rate_of, *words, **changes):
         def train(flags, *_):
-            config = Config(**command_line.read(Config, flags))
+            config = Config(**command_line.read(Config, flags)).with_defaults()
+            rate = rate_of(config)
+            if rate is None:
+                return 1, "it broke"
             own = {"status": "ok", "machine": vars(describe_machine())} | changes
-            output_folder(config.output_dir, steady(rate_of(config), 10), **own)
+            output_folder(config.output_dir, steady(rate, 10), **own)
             return 0, ""
 
         monkeypatch.setattr(f"{COMMAND}.train_afresh", train)
@@ -78,6 +81,23 @@ def test_contended_points_are_shown_decide_nothing_and_are_measured_again(sweep)
     found = sweep(levelling_off, "--num-envs=8", contention=contended)
     assert (found["outcome"], "were contended" in found["notes"][0]) == ("can't tell", True)
     assert sweep(levelling_off, "--num-envs=8")["outcome"] == "enough"
+
+
+def test_a_failed_repeat_keeps_the_points_other_runs_and_is_made_up_for(sweep):
+    rates, one_point = iter([1000, 1000, None]), ["--num-envs=8", "--cpus=2", "--repeat=3"]
+    (point,) = sweep(lambda _: next(rates), *one_point)["points"]
+    assert (point["status"], len(point["repeats"])) == ("ok", 1)
+    assert point["steps_per_second"] == pytest.approx(1000, 0.01)
+    (later,) = sweep(lambda _: 1000, *one_point)["points"]
+    assert (later["folder"], later["repeats"][:-1]) == (point["folder"], point["repeats"])
+
+
+@pytest.mark.parametrize("name", ["result.json", "iterations.jsonl"])
+def test_a_point_whose_folder_is_damaged_is_measured_again(sweep, name):
+    first, *others = sweep(levelling_off, "--num-envs=8")["points"]
+    Path("out", first["folder"], name).write_text("{\n{\n")
+    again, *kept = sweep(levelling_off, "--num-envs=8")["points"]
+    assert (again, kept) == (first | {"folder": first["folder"] + ".2"}, others)
 
 
 def test_another_hosts_sweep_is_not_continued(sweep, refused, monkeypatch):
@@ -137,7 +157,7 @@ def test_an_interrupted_sweep_continues_and_a_failed_point_is_marked(fork, run, 
 
 def test_a_sweep_over_widths_names_the_one_from_which_the_device_is_waited_for(run, monkeypatch):
     def train_on_a_gpu(flags, *_):
-        config = Config(**command_line.read(Config, flags))
+        config = Config(**command_line.read(Config, flags)).with_defaults()
         folder = output_folder(
             config.output_dir,
             steady(1000 / config.network_width),

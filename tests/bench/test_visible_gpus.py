@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import stand_in_nvml
-from ppo_atari import Config
 from ppo_atari.bench.processes import commands_for, find_gpus
 from ppo_atari.bench.workloads import find_workload
+from ppo_atari.config import RunConfig
 from ppo_atari.errors import Refused
 from ppo_atari.runtime.device import MIOPEN_FOLDERS, convolution_precision, torch_settings
 from ppo_atari.runtime.launcher import read_launcher
@@ -23,7 +23,7 @@ CUDA, ROCR, HIP = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "ROCR", "HIP")
 
 def selections():
     """The variables by which each process of `bench` gets its GPU."""
-    commands = commands_for(find_workload(None, None), [], find_gpus(None, Config()), Path())
+    commands = commands_for(find_workload(None, None), [], find_gpus(None, RunConfig()), Path())
     return [
         {name: value for name, value in command.environment.items() if "VISIBLE" in name}
         for command in commands
@@ -73,7 +73,7 @@ def test_miopen_gets_a_local_database_unless_the_user_chose_one(monkeypatch):
     database, kernels = MIOPEN_FOLDERS
     monkeypatch.setattr(torch.version, "hip", "6.4")
     monkeypatch.setenv(kernels, "chosen")
-    with torch_settings(Config(), torch.device("cpu"), 1):
+    with torch_settings(RunConfig(), torch.device("cpu"), 1):
         assert (Path(os.environ[database]).is_dir(), os.environ[kernels]) == (True, "chosen")
     assert database not in os.environ
 
@@ -81,7 +81,7 @@ def test_miopen_gets_a_local_database_unless_the_user_chose_one(monkeypatch):
 @pytest.mark.parametrize(("hip", "searches"), [(None, True), ("6.4", False)])
 def test_miopen_is_never_asked_for_an_exhaustive_search(monkeypatch, hip, searches):
     monkeypatch.setattr(torch.version, "hip", hip)
-    with torch_settings(Config(torch_deterministic=False), torch.device("cpu"), 1):
+    with torch_settings(RunConfig(torch_deterministic=False), torch.device("cpu"), 1):
         cudnn = torch.backends.cudnn
         assert (cudnn.benchmark, cudnn.deterministic) == (searches, False)
 

@@ -29,7 +29,7 @@ BAD_YAML = {
     "not valid YAML": ENTRY + "  [",
     "'--prob' is not a flag": ENTRY.replace("--probe", "--prob"),
     "write null": ENTRY.replace("--probe: true", "--probe: false"),
-    "voir option 'skipp'": ENTRY + "  voir: {options: {skipp: 1}}",
+    "'skipp', which would be ignored: try skip": ENTRY + "  voir: {options: {skipp: 1}}",
     "'--env-id', which would be ignored: indent it under argv": ENTRY.replace("    --", "  --"),
     "'args', which would be ignored: try argv": ENTRY.replace("argv:", "args:"),
     "'stop', which would be ignored: put it under options": ENTRY + "  voir: {stop: 5}",
@@ -46,6 +46,10 @@ BAD_YAML = {
     "has enabled: 'nope'": ENTRY.replace("enabled: true", "enabled: nope"),
     "num_machines is 0": ENTRY + "  num_machines: 0",
     "only milabench can fill in ${.name}": ENTRY + "    --exp-name: ${.name}",
+    "stop is 'many'": ENTRY + "  voir: {options: {stop: many}}",
+    "weight is True": ENTRY.replace("weight: 1.0", "weight: true"),
+    "plan is 'njobs': give a mapping": ENTRY.replace("plan:\n    method: per_gpu", "plan: njobs"),
+    "cannot be put together": ENTRY + "'*': {argv: [--seed=2]}",
     "holds no milabench entry": "",
     "included twice": "include: [a.yaml]",
     "nested more than 50": "[" * 10_000,
@@ -78,6 +82,26 @@ def test_milabenchs_own_keys_and_other_packs_entries_are_none_of_our_business():
     more = "  url: x\n  pip: {args: [--pre]}\n  requires_capabilities: []\n"
     other = "other:\n  client: {argv: {--a: }}\n  weight: 1\n  weight: 2"
     assert read_with(more + other) == read_workload(PACK / "dev.yaml")
+
+
+def test_included_and_inherited_entries_are_merged_key_by_key():
+    Path("base.yaml").write_text(ENTRY + "  voir: {options: {stop: 1e1, dash: 'no'}}\n  env:")
+    Path("a.yaml").write_text("""
+include: [base.yaml]
+torch_ppo_atari_envpool: {enabled: false, argv: {--seed: 2, --gamma: 0.5}}
+ours:
+  inherits: torch_ppo_atari_envpool
+  enabled: true
+  _note: anything
+  argv: {--seed: 3, --probe: null, --exp-name: 2026-06-01}
+  env: {OMP_NUM_THREADS: 1}
+'*': {voir: {options: {skip: 1}}}
+""")
+    workload, expected = read_workload(Path("a.yaml")), read_workload(PACK / "dev.yaml").flags
+    del expected["probe"]
+    changes = {"seed": 3, "gamma": 0.5, "exp_name": "2026-06-01", "warmup_iterations": 1}
+    assert (workload.name, workload.flags) == ("ours", expected | changes)
+    assert (workload.voir.stop, workload.variables) == (10, {"OMP_NUM_THREADS": "1"})
 
 
 @pytest.mark.parametrize(

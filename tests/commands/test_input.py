@@ -6,13 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from folders import output_folder, steady
 from ppo_atari import Config, Refused
 from ppo_atari.commands.report import ReportOptions
+from ppo_atari.commands.sweep.command import SweepOptions
 from ppo_atari.config import command_line
 from ppo_atari.config.options import describe
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.util.files import PACK, default_parent
-from support import FORMAT_1, SHORT, result_in, words
+from support import FORMAT_1, SHORT, result_in, strict, words
 
 pytestmark = pytest.mark.toy_atari
 
@@ -114,8 +116,18 @@ def test_every_truth_value_that_strtobool_took(truth, texts):
             assert command_line.read(Config, typed) == {"cuda": truth}
 
 
-def test_a_folder_named_like_a_truth_value_is_still_a_folder():
-    assert command_line.read(ReportOptions, ["--json", "1"]) == {"json": True, "run": Path("1")}
+@pytest.mark.parametrize("name", ["1", "0", "true", "no"])
+def test_only_trains_switches_take_the_next_word(name):
+    assert command_line.read(ReportOptions, ["--json", name]) == {"json": True, "run": Path(name)}
+    assert command_line.read(ReportOptions, ["--json=false", name])["json"] is False
+    with pytest.raises(Refused, match="is not a flag"):
+        command_line.read(SweepOptions, ["--probe", "--json", name], others=[])
+
+
+def test_fleet_judges_a_first_folder_that_is_named_like_a_truth_value(run):
+    for name, rate in {"1": 500, "2": 1000, "3": 1000, "4": 1000}.items():
+        output_folder(name, steady(rate), status="ok", machine={"hostname": f"node{name}"})
+    assert strict(run("fleet", "--json", 1, 2, 3, 4, status=1).out)["failing_hosts"] == "node1"
 
 
 ANY_VALUE = st.sampled_from(

@@ -1,42 +1,63 @@
-import copy
 import pickle
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 
 import pytest
 import tyro
 
-from ppo_atari.config import Config
-from ppo_atari.config.flags import PUBLISHED_VALUES, Role, flags_marked, override
+import ppo_atari
+from ppo_atari import Config, Refused
+from ppo_atari.algorithms import ALGORITHMS
+from ppo_atari.algorithms.ppo import Ppo
+from ppo_atari.config.flags import (
+    PUBLISHED_VALUES,
+    WITHOUT_PPO_FLAGS,
+    Role,
+    TrainingFlags,
+    flags_marked,
+    override,
+)
+from support import SHORT
+from toys import cues
 
 
 def test_each_flag_has_one_role():
     assert sorted(name for role in Role for name in flags_marked(role)) == sorted(vars(Config()))
 
 
+def test_config_has_a_field_for_each_flag_and_it_is_none_if_left_out():
+    assert asdict(Config()) == {field.name: None for field in fields(TrainingFlags)}
+
+
 @pytest.mark.parametrize(
-    ("config", "given"),
+    "config",
     [
-        (Config(), set()),
-        (Config(env_id="Breakout-v5", seed=1), {"env_id", "seed"}),
-        (replace(Config(), resume="r"), {"resume"}),
-        (replace(Config(engine="fast"), seed=2), {"engine", "seed"}),
-        (Config(**asdict(Config(seed=2))), {"seed"}),
-        (Config(**vars(Config(seed=2))), {"seed"}),
-        (tyro.cli(Config, args=["--seed=2"]), {"seed"}),
-        (pickle.loads(pickle.dumps(Config(seed=1))), {"seed"}),
-        (copy.deepcopy(Config(seed=1)), {"seed"}),
+        Config(algorithm="impala", num_steps=128),
+        replace(Config(), algorithm="impala", num_steps=128),
+        replace(Config(num_steps=128), algorithm="impala"),
+        Config(**asdict(Config(algorithm="impala", num_steps=128))),
+        tyro.cli(Config, args=["--algorithm=impala", "--num-steps=128"]),
+        pickle.loads(pickle.dumps(Config(algorithm="impala", num_steps=128))),
     ],
 )
-def test_a_config_knows_what_it_was_given(config, given):
-    assert set(config.given) == given
+def test_a_value_that_equals_a_default_is_kept_and_the_rest_are_the_algorithms(config):
+    assert config.given == {"algorithm": "impala", "num_steps": 128}
+    resolved = config.resolved(1, False, 1)
+    assert (resolved.num_steps, resolved.update_epochs) == (128, 1)
 
 
-def test_flags_that_were_not_given_take_the_algorithms_published_values(monkeypatch):
-    before = Config(seed=2)
-    monkeypatch.setitem(PUBLISHED_VALUES, "ppo", {"num_steps": 20, "gamma": 0.9})
-    assert (Config().num_steps, Config(num_steps=128).num_steps) == (20, 128)
-    assert Config(num_steps=128).resolved(1, False, 1).num_steps == 128
-    assert Config(**vars(before)) == before
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_results_config_gives_the_same_run_again(algorithm):
+    first = ppo_atari.train(Config(**SHORT, algorithm=algorithm), envs=cues(2))
+    again = ppo_atari.train(replace(Config(**first.config), output_dir="again"), envs=cues(2))
+    assert again.config | {"output_dir": None} == first.config | {"output_dir": None}
+    assert again.recent_return == first.recent_return
+    with pytest.raises(Refused, match="batch_size 16 is derived"):
+        Config(**first.config | {"num_steps": 4})
+
+
+def test_just_the_algorithms_that_are_built_on_ppo_have_its_flags():
+    others = [name for name, algorithm in ALGORITHMS.items() if not issubclass(algorithm, Ppo)]
+    assert sorted(WITHOUT_PPO_FLAGS) == sorted(others)
 
 
 def test_a_typed_flag_displaces_the_one_that_would_hide_it():

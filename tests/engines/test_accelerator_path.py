@@ -121,8 +121,8 @@ def test_a_run_resumes_from_the_cpu_on_the_device_as_it_does_the_other_way(simul
 
 def behaviour_once_prepared(flags):
     """Cases that compiling or capturing could break, each as its name and whether it holds."""
-    on = device.choose(Config(**flags), LauncherInfo())
-    with torch_settings(Config(), on, 1):
+    on = device.choose(Config(**flags).with_defaults(), LauncherInfo())
+    with torch_settings(Config().with_defaults(), on, 1):
         eager, random_state = Trainee(cues(2), 1, on, device=str(on)), torch.get_rng_state()
         made = Trainee(cues(2), 1, on, **flags)
         with closing(eager.engine), closing(made.engine):
@@ -276,7 +276,7 @@ def test_rocm_gets_channels_last_unless_the_user_chose(monkeypatch, hip, set_by_
     monkeypatch.delenv(MIOPEN_CHANNELS_LAST, raising=False)
     if set_by_user:
         monkeypatch.setenv(MIOPEN_CHANNELS_LAST, set_by_user)
-    with torch_settings(Config(), torch.device("cpu"), 1):
+    with torch_settings(Config().with_defaults(), torch.device("cpu"), 1):
         assert os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == during
     assert os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == set_by_user
 

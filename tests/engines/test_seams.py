@@ -116,7 +116,10 @@ def test_the_manuals_recipe_adds_an_algorithm_under_a_new_name(tmp_path):
     flags = package / "config/flags.py"
     flags.write_text(flags.read_text().replace('"ppo", "impala"]', '"ppo", "impala", "a2c"]'))
 
-    train = ["train", *words(SHORT, algorithm="a2c", self_check=True, output_dir="out")]
+    train = [
+        "train",
+        *words(SHORT, algorithm="a2c", clip_coef=0.2, self_check=True, output_dir="out"),
+    ]
     for command in (train, ["train", "--resume=out", "--num-iterations=4"], ["report", "out"]):
         done = subprocess.run([*PPO_ATARI, *command], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

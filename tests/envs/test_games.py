@@ -10,7 +10,7 @@ from toys import Steady, vector
 
 def play(game, steps, limit=27_000):
     source, generator = (
-        AtariFactory(Config(env_id=game, max_episode_steps=limit)),
+        AtariFactory(Config(env_id=game, max_episode_steps=limit).with_defaults()),
         np.random.default_rng(0),
     )
     pool = source.open(slice(0, 1), [1], threads=1)

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ppo_atari import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.envs.atari import AtariFactory
 from support import SHORT, result_in, strict, words
 
@@ -17,7 +17,7 @@ MACHADO = {
 
 def screens_of_two_seeds(**flags):
     """After the same actions."""
-    pool = AtariFactory(Config(env_id="Pong-v5", **flags)).open(slice(0, 2), [1, 2], threads=1)
+    pool = AtariFactory(RunConfig(env_id="Pong-v5", **flags)).open(slice(0, 2), [1, 2], threads=1)
     for action in np.random.default_rng(0).integers(6, size=60):
         pool.step(np.array([action, action]))
     return pool.frames
@@ -38,7 +38,7 @@ def test_only_no_op_starts_and_sticky_actions_make_a_game_random(flags, is_rando
 
 @pytest.mark.parametrize(("episodic_life", "episodes"), [(True, 5), (False, 1)])
 def test_a_game_is_scored_once_whether_or_not_a_life_ends_an_episode(episodic_life, episodes):
-    pool = AtariFactory(Config(episodic_life=episodic_life)).open(slice(0, 1), [1], threads=1)
+    pool = AtariFactory(RunConfig(episodic_life=episodic_life)).open(slice(0, 1), [1], threads=1)
     ends = 0
     while not pool.take_games():
         ends += int(pool.step(np.ones(1, np.int64)).terminated[0])

@@ -226,7 +226,9 @@ def test_the_env_count_and_the_threads_follow_the_budget(run, monkeypatch):
 def test_a_rollout_must_fit_the_cgroup_and_the_device(tmp_path):
     batch = BatchShape(envs=128, steps=128, minibatches=16)
     spaces, costs = Spaces((4, 84, 84), 4), Costs(0, 0, activation_bytes=10**6)
-    needed = FastEngine.bytes_needed(Config(), batch, spaces, costs, torch.device("cpu"))
+    needed = FastEngine.bytes_needed(
+        Config().with_defaults(), batch, spaces, costs, torch.device("cpu")
+    )
     with pytest.raises(Refused, match=r"needs 0\.47 GB .* the device has 0\.10 GB"):
         limits.check_fits(batch, needed, 1, device_free=10**8, root=tmp_path)
     root = tree(tmp_path, V2 | {"sys/fs/cgroup/job/memory.max": 2 * 10**8})

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.envs.base import Spaces
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import Architecture, count_costs, forward
@@ -35,7 +35,7 @@ def test_weights_start_orthogonal_and_biases_at_zero():
     ],
 )
 def test_the_sizes_are_the_manuals(network, width, weights, forward_mflop, mflop):
-    architecture = find_architecture(Config(network=network, network_width=width), ATARI.spaces)
+    architecture = find_architecture(RunConfig(network=network, network_width=width), ATARI.spaces)
     costs, count = (
         count_costs(architecture),
         sum(p.numel() for p in architecture.skeleton().parameters()),

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ppo_atari.bench.entries import resolve_expressions
+from ppo_atari.bench.expressions import resolve_expressions
 from ppo_atari.config import Config
 from ppo_atari.config.flags import Hides, flags_marked
 from ppo_atari.config.options import describe, flag

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import stand_in_nvml
-from ppo_atari import Config, Refused
+from ppo_atari import Refused
 from ppo_atari.bench.processes import commands_for, find_gpus
 from ppo_atari.bench.workloads import find_workload
+from ppo_atari.config import RunConfig
 from ppo_atari.runtime import device
 from ppo_atari.runtime.device import torch_settings
 from ppo_atari.runtime.launcher import read_launcher
@@ -25,7 +26,7 @@ def chosen(monkeypatch):
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: accelerator)
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
         try:
-            return str(device.choose(Config(**flags), read_launcher(variables)))
+            return str(device.choose(RunConfig(**flags), read_launcher(variables)))
         except Refused as refusal:
             return str(refusal)
 
@@ -80,7 +81,7 @@ def test_bench_measures_every_gpu_or_refuses(
     monkeypatch.setattr("voir.instruments.gpu.DEVICESMI", None)  # voir keeps its first backend.
     monkeypatch.setattr("os.environ", job | {"MILABENCH_GPU_ARCH": "cuda" if listed else "cpu"})
     with stand_in_nvml.installed(*(stand_in_nvml.Gpu(f"GPU-{n}") for n in range(listed))):
-        gpus = find_gpus(processes, Config())
+        gpus = find_gpus(processes, RunConfig())
         commands = commands_for(find_workload(None, None), [], gpus, tmp_path)
     for command, start in zip(commands, expected, strict=True):
         assert chosen(seen, job | command.environment).startswith(start)
@@ -99,7 +100,7 @@ def test_torchs_older_switches_agree_with_the_newer(request, precision, callers)
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = callers  # After "tf32" alone, the older switch's getter raises.
     before, is_tf32 = float32_switches(), precision == "tf32"
-    with torch_settings(Config(precision=precision), torch.device("cpu"), 1):
+    with torch_settings(RunConfig(precision=precision), torch.device("cpu"), 1):
         assert torch.backends.cuda.matmul.allow_tf32 == torch.backends.cudnn.allow_tf32 == is_tf32
         assert torch.get_float32_matmul_precision() == ("high" if is_tf32 else "highest")
         assert float32_switches() == ["tf32" if is_tf32 else "ieee"] * 3 + ["ieee"]

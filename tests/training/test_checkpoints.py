@@ -158,3 +158,10 @@ def test_a_missing_extra_is_reported_before_the_work(refused, monkeypatch, modul
     monkeypatch.setitem(sys.modules, module, None)
     assert "extra, which is not installed" in refused(*typed.split())
     assert not list(Path().iterdir())
+
+
+def test_a_flag_of_a_resume_is_checked_beside_the_stored_ones(run, refused):
+    cut_short(after=3, algorithm="impala")
+    assert "only PPO has this" in refused("train", "--resume=out", "--clip-coef=0.1")
+    assert "--num-steps 128 (the" in refused("train", "--resume=out", "--num-steps=128")
+    run("train", "--resume=out", "--overlap", "--update-epochs=1")

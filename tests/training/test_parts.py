@@ -1,114 +1,26 @@
 """One run over its whole life: no resume loses what an earlier part found."""
 
-import itertools
 import json
 import os
 import shutil
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ppo_atari
-from cutting import cut_short
-from ppo_atari import Config, Refused, RunFailed
+from cutting import AUTO, cut_short, life
+from ppo_atari import Config, RunFailed
 from ppo_atari.errors import Diverged
-from ppo_atari.host.cpus import LoadMeter
-from ppo_atari.results.parts import Part, read_parts, result_of
-from ppo_atari.results.records import Contention, GpuHealth, Resources, SelfCheckOutcome
+from ppo_atari.results.parts import Part, read_parts
+from ppo_atari.results.records import GpuHealth, Resources
+from ppo_atari.results.segments import result_of
 from ppo_atari.training import folder
 from ppo_atari.training.checkpoint import load_checkpoint
-from ppo_atari.training.self_check import SelfCheck
-from ppo_atari.util.files import Log
-from support import FORMAT_1, SHORT, lines_in, result_in, strict, words
+from support import FORMAT_1, lines_in, result_in, strict, words
 from toys import Steady, cues, vector
 
 pytestmark = pytest.mark.toy_atari
-
-AUTO = SHORT | {"output_dir": "out", "auto_resume": True, "cpus": 1}
-CONTENDED = Contention(cpus_used_by_others=1, contended=True, throttled_share=0)
-QUIET = Contention(cpus_used_by_others=0, throttled_share=0)
-
-
-class Killed(BaseException):
-    pass
-
-
-def life(flags, load=QUIET, last_check=None, dies_at=None, torn=0.0):
-    """One process, with a self-check that costs nothing. Returns the moments that it checked.
-
-    From write number `dies_at` on nothing reaches the disk, except a share of that very one.
-    """
-    checked, writes, append, replace = [], itertools.count(), Log.append, os.replace
-
-    def check(_, moment):
-        if moment == "after" and last_check:
-            raise last_check
-        checked.append(moment)
-
-    def appending(log, records):
-        if (number := next(writes)) >= dies_at:
-            append(log, records[: int(torn * len(records)) if number == dies_at else 0])
-            raise Killed
-        append(log, records)
-
-    def replacing(*paths):
-        if next(writes) >= dies_at:
-            raise Killed
-        replace(*paths)
-
-    def outcome(_):
-        return SelfCheckOutcome(True, list(checked), {}, {})
-
-    with ExitStack() as stack:
-        stack.enter_context(patch.multiple(SelfCheck, run=check, outcome=outcome))
-        stack.enter_context(patch.object(LoadMeter, "read", return_value=load))
-        if dies_at is not None:
-            stack.enter_context(patch.object(Log, "append", appending))
-            stack.enter_context(patch.object(os, "replace", replacing))
-        ppo_atari.train(Config(**flags, self_check=True), envs=cues(2))
-    return checked
-
-
-def whole_lines(path):
-    return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-
-
-@settings(max_examples=2)
-@given(every=st.sampled_from([2, 1]), torn=st.floats(0.2, 0.9))
-@pytest.mark.parametrize("last_check", [None, Diverged("it differs")], ids=["sound", "diverging"])
-def test_a_kill_at_any_write_loses_nothing(last_check, every, torn):
-    flags, out = AUTO | {"checkpoint_every": every}, Path("out")
-    # A run that diverges differs from a sound one only in its last writes.
-    for dies_at in itertools.count(20 if last_check else 0):
-        shutil.rmtree(out, ignore_errors=True)
-        try:
-            with suppress(Diverged):
-                life(flags, CONTENDED, last_check, dies_at, torn)
-            break
-        except Killed:
-            pass
-        has_checkpoint = (out / "checkpoint.pt").exists()
-        saved = load_checkpoint(out / "checkpoint.pt").counters.iterations if has_checkpoint else 0
-        kept = whole_lines(out / "iterations.jsonl")[:saved]
-        stored = [json.loads(line) for line in whole_lines(out / "parts.jsonl")]
-        if any(part["diverged"] for part in stored):
-            with pytest.raises(Refused, match="it differs"):
-                life(flags)
-            continue
-        checked, result = life(flags), result_in(out)
-        assert len(kept) == saved
-        assert whole_lines(out / "iterations.jsonl")[:saved] == kept
-        assert [line["iteration"] for line in lines_in(out)] == [1, 2, 3]
-        assert (result["status"], checked[-1]) == ("ok", "after")
-        assert result["self_check"]["checked"] == ["before", "after"]
-        assert result["rates"] == sum(not line["warmup"] for line in lines_in(out))
-        assert result["contention"]["contended"] or saved < 2  # The first iteration has no rate.
-        assert (out / "model.pt").exists()
-    assert dies_at > 20
 
 
 def test_ok_implies_the_final_check_and_the_rates_keep_their_labels():

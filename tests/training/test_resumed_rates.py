@@ -7,17 +7,13 @@ from pathlib import Path
 import pytest
 
 import ppo_atari
-from cutting import cut_short
+from cutting import cut_short, files_of
 from ppo_atari.config import Config
 from support import SHORT, lines_in, result_in, strict, words
 
 pytestmark = pytest.mark.toy_atari
 
 FINISHED = SHORT | {"engine": "reference", "cpus": 1, "checkpoint_every": 5, "output_dir": "out"}
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 def test_a_run_with_nothing_left_is_left_as_it_is(run):

@@ -42,7 +42,7 @@ CHECKED = {"self_check": True, "output_dir": "out"}
     ],
 )
 def test_when_it_is_on(flags, accelerated, expected):
-    assert Config(**flags).asks_for_self_check(accelerated) == expected
+    assert Config(**flags).with_defaults().asks_for_self_check(accelerated) == expected
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_training_is_bit_for_bit_the_same_with_it_and_without(simulator, flags):
 
 
 def errors_of_one_check(flags, fault, shape=None):
-    config = Config(**flags)
+    config = Config(**flags).with_defaults()
     on = device.choose(config, LauncherInfo())
     with plant(fault), torch_settings(config, on, 1):
         made = Trainee(shape and cues(2, shape=shape), on=on, **flags)

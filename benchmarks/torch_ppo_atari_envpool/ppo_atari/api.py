@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppo_atari.config import Config
 from ppo_atari.config.config import CUSTOM_ENVS, EvalConfig
-from ppo_atari.config.flags import Needs, flags_marked
+from ppo_atari.config.flags import Needs, TrainingFlags, flags_marked
 from ppo_atari.config.options import flag
 from ppo_atari.errors import Refused
 from ppo_atari.host.cpus import unbound
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from gymnasium.vector import VectorEnv
     from torch import nn
 
+    from ppo_atari.envs.base import EnvFactory
     from ppo_atari.networks.base import NetworkFactory
+    from ppo_atari.training.folder import OpenRun
 
 
 def train(
@@ -113,9 +115,13 @@ def _train(
         custom_envs = VectorEnvFactory(envs)
         config = _for_custom_envs(config, envs)
     with open_run(config, launcher) as folder:
+        if envs is not None and not folder.config.env_id.startswith(CUSTOM_ENVS):
+            raise Refused(f"this run played envpool's {folder.config.env_id}: drop envs=")
         if folder.finished:
-            path = folder.config.output_dir if launcher.rank == 0 else None
-            return folder.finished.exported(path and path.absolute())
+            if launcher.rank > 0:
+                return folder.finished.exported(None)
+            _refuse_other_envs_or_network(folder, custom_envs, network)
+            return folder.finished.exported(folder.path)
         with start_training(folder, Process(launcher), custom_envs, network) as run:
             for iteration in run:
                 if on_iteration and launcher.rank == 0:
@@ -123,12 +129,31 @@ def _train(
         return run.result.exported(run.folder)
 
 
+def _refuse_other_envs_or_network(
+    folder: "OpenRun", envs: "EnvFactory | None", network: "NetworkFactory | None"
+) -> None:
+    """Keep a finished run's result from standing for envs or a network that it never had."""
+    from ppo_atari.networks import find_architecture
+
+    own_envs = envs.describe() if envs else None
+    own_network = None
+    if network and folder.checkpoint:
+        spaces = folder.checkpoint.spaces
+        own_network = find_architecture(folder.config, spaces, network).describe()
+    folder.refuse_other_envs_or_network(own_envs, own_network)
+
+
 def _for_custom_envs(config: Config, envs: "VectorEnv[Any, Any, Any]") -> Config:
     if config.num_envs not in (None, envs.num_envs):
         raise Refused(f"num_envs is {config.num_envs}, and envs has {envs.num_envs}: leave it out")
+    given = config.given
+    if config.num_envs is not None:  # It hides this one, which a result's `config` has too.
+        given.pop("envs_per_cpu", None)
     for name in flags_marked(Needs.ENVPOOL):
-        if getattr(config, name) != getattr(Config, name):
+        if name in given and given[name] != getattr(TrainingFlags, name):
             raise Refused(f"{flag(name)} applies only to envpool's games: drop it or envs=")
-    name = type(envs.unwrapped).__name__ if config.env_id == Config.env_id else config.env_id
-    env_id = CUSTOM_ENVS + name.removeprefix(CUSTOM_ENVS)
-    return dataclasses.replace(config, env_id=env_id, num_envs=envs.num_envs)
+    config = dataclasses.replace(config, num_envs=envs.num_envs)
+    if config.resume and config.env_id is None:  # The run keeps the name that it has.
+        return config
+    name = config.env_id or type(envs.unwrapped).__name__
+    return dataclasses.replace(config, env_id=CUSTOM_ENVS + name.removeprefix(CUSTOM_ENVS))

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppo_atari.algorithms.optimisers import Optimiser
-from ppo_atari.config import Config, ResolvedConfig
+from ppo_atari.config import ResolvedConfig, RunConfig
 
 # One rollout, as a value that an actor fills and a learner reads.
 
@@ -80,7 +80,7 @@ class Losses(NamedTuple):
     old_approx_kl: Tensor
     clip_fraction: Tensor
 
-    def total(self, config: Config) -> Tensor:
+    def total(self, config: RunConfig) -> Tensor:
         return self.policy_loss - config.ent_coef * self.entropy + config.vf_coef * self.value_loss
 
 

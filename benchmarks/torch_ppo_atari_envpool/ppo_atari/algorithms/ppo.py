@@ -20,7 +20,7 @@ from ppo_atari.algorithms.base import (
     log_prob,
 )
 from ppo_atari.algorithms.optimisers import Adam
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 
 _WIDE_CLIP = 0.3
 
@@ -128,7 +128,7 @@ class Ppo(Algorithm[PpoTargets]):
 
 
 def advantages(
-    rewards: Tensor, values: Tensor, terminated: Tensor, truncated: Tensor, config: Config
+    rewards: Tensor, values: Tensor, terminated: Tensor, truncated: Tensor, config: RunConfig
 ) -> Tensor:
     """Generalised advantage estimates (Schulman et al. 2015), by step and env.
 

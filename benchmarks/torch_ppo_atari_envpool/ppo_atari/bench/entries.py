@@ -1,108 +1,130 @@
-"""One entry of a milabench config: its YAML, includes and inheritance, and its expressions."""
+"""One entry of a milabench config, with what its file includes and what it inherits."""
 
-import ast
-import functools
-import operator
+import difflib
 import os
-import re
-from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
-import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
+from ppo_atari.bench.yaml_files import MAX_NESTING, YamlFile, read_yaml
 from ppo_atari.config.command_line import TRUTH
+from ppo_atari.config.config import VoirOptions
 from ppo_atari.errors import Refused
-from ppo_atari.host.gpus import list_gpus
-from ppo_atari.util.files import opened
-from ppo_atari.util.records import parsed, validated
+from ppo_atari.util.records import parsed
 
-MAX_BYTES, MAX_NESTING = 1_000_000, 50
-MAX_VALUES = 100_000  # With aliases written out.
-
-
-KeyPath = tuple[str, ...]
-
-
-class YamlFile(NamedTuple):
-    content: Any
-    repeated: list[KeyPath]
-    """Keys that a mapping has twice. YAML's readers keep only the last."""
-    blank: list[KeyPath]
-    """Keys with nothing after them, which read as null."""
-
-
-def read_yaml(path: Path) -> YamlFile:
-    with opened(path, MAX_BYTES) as file:
-        content = file.read()
-    try:
-        _check_size(content)
-        keys = list(_keys(yaml.compose(content, yaml.SafeLoader), ()))
-        repeated = [key for key, count in Counter(key for key, _ in keys).items() if count > 1]
-        blank = [key for key, node in keys if node.value == "" and node.tag.endswith(":null")]
-        return YamlFile(yaml.safe_load(content), repeated, blank)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        raise Refused(f"{path}{line} is not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise Refused(f"{path} cannot be read as YAML: {str(error).splitlines()[0]}") from None
-
-
-def _keys(node: yaml.Node | None, parents: KeyPath) -> Iterator[tuple[KeyPath, yaml.Node]]:
-    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        yield (*parents, str(key.value)), value
-        yield from _keys(value, (*parents, str(key.value)))
-
-
-def _check_size(content: bytes) -> None:
-    values = 0
-    anchored: dict[str | None, int] = {}
-    unclosed: list[tuple[str | None, int]] = []
-    for event in yaml.parse(content):
-        if isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in unclosed):
-                raise ValueError(f"the alias *{event.anchor} is inside itself")
-            values += anchored.get(event.anchor, 1)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            unclosed.append((event.anchor, values))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = unclosed.pop()
-            anchored[anchor] = values - before
-        values += 1
-        if len(unclosed) > MAX_NESTING:
-            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-        if values > MAX_VALUES:
-            raise ValueError(f"it holds more than {MAX_VALUES:,} values")
-
-
-# One entry of a milabench config, with its includes and what it inherits.
-
-
-_PARTS_OF_AN_ENTRY = ("argv", "voir", "plan", "env", "options")
+_SECTIONS = ("argv", "voir", "plan", "env", "options")
 _EVERY_ENTRY = "*"
+# These say how milabench installs, selects, limits or describes a benchmark, and not what it runs.
+_MILABENCHS_OWN_KEYS = (
+    *("inherits", "enabled", "tags", "tag", "name", "url", "description", "definition"),
+    *("install_group", "install_variant", "pip", "venv", "dirs", "docker", "docker_image"),
+    *("max_duration", "validation", "requires_capabilities", "capabilities", "system"),
+    *("run_name", "runs", "config_base", "config_file", "devices"),
+)
+
+# Through its text, so that "1e3" is a number, and true is not.
+_FROM_TEXT = BeforeValidator(lambda value: float(str(value)))
+_Number = Annotated[float, _FROM_TEXT]
+_WholeNumber = Annotated[int, _FROM_TEXT]
 
 
-def select_entry(path: Path, select: str | None) -> tuple[str, dict[str, Any]]:
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_notes_and_blanks(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            return content
+        kept = {}
+        for key, value in content.items():
+            is_blank = value is None and key in cls.model_fields
+            if not is_blank and not str(key).startswith("_"):
+                kept[str(key)] = value
+        return kept
+
+
+class _Plan(_Section):
+    method: str = "per_gpu"
+    n: _WholeNumber = 1
+
+
+class _VoirOptions(_Section):
+    skip: _WholeNumber = VoirOptions.skip
+    stop: _WholeNumber = VoirOptions.stop
+    gpu_poll: _Number = VoirOptions.gpu_poll
+    interval: Annotated[str, BeforeValidator(str)] = VoirOptions.interval
+    dash: bool = VoirOptions.dash
+
+
+class _Voir(_Section):
+    options: _VoirOptions = Field(default_factory=_VoirOptions)
+
+
+class Entry(_Section):
+    """The keys of an entry that say what it runs."""
+
+    group: str | None = None
+    weight: _Number = 1.0
+    plan: _Plan = Field(default_factory=_Plan)
+    num_machines: _WholeNumber = 1
+    argv: Any = None
+    voir: _Voir = Field(default_factory=_Voir)
+    env: dict[Any, Any] = Field(default_factory=dict)
+
+
+_KEYS_BY_SECTION = {
+    "the entry": [*Entry.model_fields, *_MILABENCHS_OWN_KEYS],
+    "plan": list(_Plan.model_fields),
+    "voir": list(_Voir.model_fields),
+    "options": list(_VoirOptions.model_fields),
+}
+
+_Layers = list[dict[Any, Any]]
+"""What several places say of one entry. Each overrides those before it."""
+
+
+def read_entry(path: Path, select: str | None) -> tuple[str, Entry]:
+    """Return the name and the content of the file's one enabled entry, or of the selected one."""
     files = _with_includes(path, seen=set())
-    entries = functools.reduce(_merged, (file.content for file in files.values()))
-    lineages = {name: _lineage(name, entries, path) for name in entries if name[:1] not in "_*"}
-    resolved = {
-        name: functools.reduce(_merged, (entries.get(layer, {}) for layer in lineage))
-        for name, lineage in lineages.items()
-    }
-    names = [name for name, entry in resolved.items() if _is_enabled(name, entry, path)]
-    chosen = [name for name in names if select in (None, name)]
+    written: dict[str, _Layers] = {}
+    for file in files:
+        for name, content in file.content.items():
+            written.setdefault(name, []).append(content)
+
+    enabled = []
+    for name in written:
+        is_template = name.startswith(("_", _EVERY_ENTRY))
+        if not is_template and _is_enabled(name, _layers_of(name, written, path), path):
+            enabled.append(name)
+    chosen = [name for name in enabled if select in (None, name)]
     if len(chosen) != 1:
-        advice = f"--select one of {', '.join(names)}" if names else "add one, as in dev.yaml"
+        advice = f"--select one of {', '.join(enabled)}" if enabled else "add one, as in dev.yaml"
         raise Refused(f"{path} has {len(chosen)} enabled entries to run: {advice}")
-    for where, file in files.items():
-        _refuse_lost_keys(where, file, ["include", *lineages[chosen[0]]])
-    return chosen[0], resolved[chosen[0]]
+    (name,) = chosen
+
+    for file in files:
+        _refuse_lost_keys(file, ["include", *_lineage(name, written, path)])
+    content = _merged(_layers_of(name, written, path), path)
+    try:
+        return name, Entry.model_validate(content)
+    except ValidationError as errors:
+        raise Refused(f"{path}: {_explained(errors.errors()[0])}") from None
 
 
-def _with_includes(path: Path, seen: set[str]) -> dict[Path, YamlFile]:
-    """Each file comes after those that it includes."""
+def _with_includes(path: Path, seen: set[str]) -> list[YamlFile]:
+    """Return the files, each after those that it includes, with their entries as their content."""
     if os.path.realpath(path) in seen or len(seen) > MAX_NESTING:
         raise Refused(f"{path} is included twice, or is one of over {MAX_NESTING} included files")
     seen.add(os.path.realpath(path))
@@ -111,136 +133,96 @@ def _with_includes(path: Path, seen: set[str]) -> dict[Path, YamlFile]:
         raise Refused(f"{path} holds no milabench entry: see dev.yaml for one")
     entries = {str(name): entry for name, entry in file.content.items()}
     includes = entries.pop("include", None) or []
+    if isinstance(includes, str):
+        includes = [includes]
     for name in entries:
-        if name in _PARTS_OF_AN_ENTRY or name.startswith("-"):
+        if name in _SECTIONS or name.startswith("-"):
             raise Refused(f"{path}: {name!r} is outside any entry: indent it as in dev.yaml")
     parsed(entries, dict[str, dict[Any, Any]], path)
-    files: dict[Path, YamlFile] = {}
-    for included in parsed(
-        [includes] if isinstance(includes, str) else includes, list[str], path, "'include'"
-    ):
-        files |= _with_includes(path.parent / Path(included).expanduser(), seen)
-    return files | {path: file._replace(content=entries)}
+
+    files = []
+    for included in parsed(includes, list[str], path, "'include'"):
+        files += _with_includes(path.parent / Path(included).expanduser(), seen)
+    return [*files, file._replace(content=entries)]
 
 
-def _lineage(name: str, entries: dict[str, Any], path: Path) -> list[str]:
-    """The entries that make this one, each overriding those before it."""
-    line = [name]
-    while (parent := entries.get(line[0], {}).get("inherits")) is not None:
-        if parent in line or str(parent) not in (*entries, "_defaults"):
-            raise Refused(f"{path}: {line[0]} inherits {parent!r}, which is missing or itself")
-        line.insert(0, str(parent))
-    return [*line, _EVERY_ENTRY]
+def _lineage(name: str, written: dict[str, _Layers], path: Path) -> list[str]:
+    """Return the names of the entries that make this one, each overriding those before it."""
+    names = [name]
+    while True:
+        parent = _last_value("inherits", written.get(names[0], []))
+        if parent is None:
+            return [*names, _EVERY_ENTRY]
+        if str(parent) in names or str(parent) not in (*written, "_defaults"):
+            raise Refused(f"{path}: {names[0]} inherits {parent!r}, which is missing or itself")
+        names.insert(0, str(parent))
 
 
-def _is_enabled(name: str, entry: dict[str, Any], path: Path) -> bool:
-    written = entry.get("enabled", True)
-    if (enabled := TRUTH.get(str(written).lower())) is None and written is not None:
-        raise Refused(f"{path}: {name} has enabled: {written!r}: give true or false")
-    return enabled is not False
+def _layers_of(name: str, written: dict[str, _Layers], path: Path) -> _Layers:
+    layers = []
+    for ancestor in _lineage(name, written, path):
+        layers += written.get(ancestor, [])
+    return layers
 
 
-def _refuse_lost_keys(path: Path, file: YamlFile, tops: Container[str]) -> None:
+def _last_value(key: str, layers: _Layers) -> Any:
+    values = [layer[key] for layer in layers if key in layer]
+    return values[-1] if values else None
+
+
+def _is_enabled(name: str, layers: _Layers, path: Path) -> bool:
+    value = _last_value("enabled", layers)
+    if value is None:
+        return True
+    if str(value).lower() not in TRUTH:
+        raise Refused(f"{path}: {name} has enabled: {value!r}: give true or false")
+    return TRUTH[str(value).lower()]
+
+
+def _refuse_lost_keys(file: YamlFile, entry_names: Container[str]) -> None:
     for key in file.repeated:
-        if key[0] in tops:
+        if key[0] in entry_names:
             raise Refused(
-                f"{path}: {key[-1]!r} is given twice, and the first would be lost: join them"
+                f"{file.path}: {key[-1]!r} is given twice, and the first would be lost: join them"
             )
     for key in file.blank:
-        if key[0] in tops and key[1:-1] in (("argv",), ("voir", "options")):
+        if key[0] in entry_names and key[1:-1] in (("argv",), ("voir", "options")):
             raise Refused(
-                f"{path}: {key[-1]!r} has no value: give one, or true, or null to drop it"
+                f"{file.path}: {key[-1]!r} has no value: give one, or true, or null to drop it"
             )
 
 
-def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    both = [key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)]
-    return under | over | {key: _merged(under[key], over[key]) for key in both}
-
-
-# The placeholders and expressions that milabench allows in `argv`, with its default results.
-#
-# By default `auto(a, b)` is b and `auto_batch(n)` is n. Nothing is passed to `eval`.
-
-
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\$?\{([\w.]+)\}")
-_EXPRESSION = re.compile(r"(auto|auto_batch|expr)\s*\(")
-_FEWEST_WORKERS, _MOST_WORKERS = 2, 16
-_LARGEST_POWER = 64
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "auto": lambda _if_enabled, default: default,
-    "auto_batch": lambda default: default,
-    "expr": lambda value: value,
-    **{function.__name__: function for function in (min, max, int, float, round, abs)},
-}
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.USub: operator.neg,
-}
-
-
-def resolve_expressions(word: str, entry_name: str) -> str:
-    filled = _PLACEHOLDER.sub(lambda found: _fill(found, entry_name), word)
-    flag, attached, value = filled.partition("=") if "=" in filled else ("", "", filled)
-    if not _EXPRESSION.match(value):
-        return filled
+def _merged(layers: _Layers, path: Path) -> Any:
+    """Merge the layers key by key, without milabench's own keys. No `${...}` is filled in."""
+    # YAML reads some words as dates, which OmegaConf takes only as objects.
+    merged = OmegaConf.create({}, flags={"allow_objects": True})
     try:
-        return f"{flag}{attached}{_evaluate(ast.parse(value, mode='eval').body)}"
-    except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError):
-        raise Refused(
-            f"{word!r} cannot be worked out: give numbers, arithmetic, placeholders such as "
-            f"{{cpu_per_gpu}}, and the functions {', '.join(_FUNCTIONS)}"
-        ) from None
+        for layer in layers:
+            ours = {key: value for key, value in layer.items() if key not in _MILABENCHS_OWN_KEYS}
+            merged.merge_with(OmegaConf.create(ours, flags={"allow_objects": True}))
+    except (OmegaConfBaseException, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        raise Refused(f"{path}: its entry cannot be put together: {cause}") from None
+    return OmegaConf.to_container(merged, resolve=False)
 
 
-def _fill(found: re.Match[str], entry_name: str) -> str:
-    if found[1] is None:
-        return found[0][0]
-    known = _machine_placeholders() | {"milabench_name": entry_name}
-    if found[0][0] == "{" and found[1] in known:
-        return str(known[found[1]])
-    if found[0][0] == "$" or found[1].startswith(("milabench_", "benchmark_")):
-        raise Refused(f"only milabench can fill in {found[0]}: write the value out")
-    return found[0]  # As milabench does.
+def _explained(error: Any) -> str:
+    """Say what one of pydantic's errors means in a workload file, and how to correct it."""
+    *_, section, key = "the entry", *map(str, error["loc"])
+    if error["type"] != "extra_forbidden":
+        advice = error["msg"].replace("Input should be", "give")
+        if error["type"] == "value_error":
+            advice = "give a number"
+        elif error["type"] in ("model_type", "dict_type"):
+            advice = "give a mapping"
+        return f"{key} is {error['input']!r}: {advice}"
 
-
-def _machine_placeholders() -> dict[str, object]:
-    """Of the whole host, as in milabench: they ignore the affinity and the cgroup."""
-    cpus, (arch, gpus) = os.cpu_count() or 1, list_gpus()
-    cpus_per_gpu = cpus // max(1, len(gpus))
-    return {
-        "cpu_count": cpus,
-        "gpu_count": len(gpus),
-        "cpu_per_gpu": cpus_per_gpu,
-        "n_worker": min(max(cpus_per_gpu, _FEWEST_WORKERS), _MOST_WORKERS),
-        "arch": arch,
-        "device_name": "cuda" if arch == "rocm" else arch,
-    }
-
-
-def _evaluate(node: ast.expr) -> Any:
-    match node:
-        case ast.Constant(value):
-            return value
-        case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
-            return _FUNCTIONS[name](*map(_evaluate, arguments))
-        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-            return _OPERATORS[type(op)](_number(operand))
-        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-            first, second = _number(left), _number(right)
-            if not isinstance(op, ast.Pow) or abs(second) <= _LARGEST_POWER:
-                return _OPERATORS[type(op)](first, second)
-    raise ValueError(ast.unparse(node))
-
-
-def _number(node: ast.expr) -> Any:
-    value = _evaluate(node)
-    validated(value, float)
-    return value
+    known = _KEYS_BY_SECTION[section]
+    if key.startswith("-"):
+        advice = "indent it under argv"
+    elif key in _KEYS_BY_SECTION["options"]:
+        advice = "put it under options, inside voir"
+    else:
+        close = difflib.get_close_matches(key.lower(), known, n=2) or known
+        advice = f"try {', '.join(sorted(close))}"
+    return f"{section} has the key {key!r}, which would be ignored: {advice}"

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from voir.proc import LogEntry, Multiplexer
 
 from ppo_atari.bench.workloads import NamedWorkload, workload_changes
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.errors import ERROR_PREFIX, Refused, RunFailed
 from ppo_atari.host.gpus import list_gpus
 from ppo_atari.host.machine import host_name
@@ -132,7 +132,7 @@ class Gpus(NamedTuple):
         return [gpu["device"] for gpu in self.chosen]
 
 
-def find_gpus(processes: int | None, config: Config) -> Gpus:
+def find_gpus(processes: int | None, config: RunConfig) -> Gpus:
     _, found = list_gpus()
     listed = None if processes else len(found)
     if not found or (config.asked_device == "cpu" and (processes or 0) > len(found)):

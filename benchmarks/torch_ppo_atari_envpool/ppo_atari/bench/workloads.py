@@ -1,15 +1,14 @@
 """The workloads of `ppo-atari bench`: from an entry or a stored run, and what a user changed."""
 
-import dataclasses
 import json
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ppo_atari.bench.entries import resolve_expressions, select_entry
+from ppo_atari.bench.entries import Entry, read_entry
+from ppo_atari.bench.expressions import resolve_expressions
 from ppo_atari.config import Config, command_line
-from ppo_atari.config.command_line import TRUTH
 from ppo_atari.config.config import CUSTOM_ENVS, VoirOptions
 from ppo_atari.config.flags import (
     SAME_ON_ALL_RANKS,
@@ -21,7 +20,6 @@ from ppo_atari.config.flags import (
     flags_marked,
     override,
 )
-from ppo_atari.config.options import Count, Option
 from ppo_atari.envs.atari import resolve_game
 from ppo_atari.errors import Refused
 from ppo_atari.host.machine import TUNING_VARIABLES
@@ -30,40 +28,7 @@ from ppo_atari.measurements.workload_names import OUR_NAME, TRAIN
 from ppo_atari.runtime.launch_protocol import LauncherInfo, by_flag, selects_a_device
 from ppo_atari.runtime.launcher import read_launcher
 from ppo_atari.util.files import PACK
-from ppo_atari.util.records import keys_of, parsed, refuse_other_keys, validated
 from ppo_atari.util.text import is_file_name
-
-# These say how milabench installs, selects, limits or describes a benchmark, and not what it runs.
-_MILABENCHS_OWN_KEYS = (
-    *("inherits", "enabled", "tags", "tag", "name", "url", "description", "definition"),
-    *("install_group", "install_variant", "pip", "venv", "dirs", "docker", "docker_image"),
-    *("max_duration", "validation", "requires_capabilities", "capabilities", "system"),
-    *("run_name", "runs", "config_base", "config_file", "devices"),
-)
-
-
-@dataclass(frozen=True)
-class _Plan:
-    method: str = "per_gpu"
-    n: Any = 1
-
-
-@dataclass(frozen=True)
-class _Voir:
-    options: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _Entry:
-    """Numbers may be quoted, so they are read later."""
-
-    group: str | None = None
-    weight: Any = 1
-    plan: _Plan = _Plan()
-    num_machines: Any = 1
-    argv: Any = None
-    voir: _Voir = _Voir()
-    env: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -94,60 +59,38 @@ def find_workload(asked: Path | None, select: str | None) -> NamedWorkload:
 
 
 def read_workload(path: Path, select: str | None = None) -> NamedWorkload:
-    name, content = select_entry(path, select)
-    entry = parsed(_without_blanks(content), _Entry, path)
+    name, entry = read_entry(path, select)
     try:
-        _refuse_misplaced_keys(content)
         return _workload(name, entry)
     except Refused as refusal:
         raise Refused(f"{path}: {refusal}") from None
 
 
-def _workload(name: str, entry: _Entry) -> NamedWorkload:
+def _workload(name: str, entry: Entry) -> NamedWorkload:
     method = entry.plan.method.replace("-", "_")
     if method not in ("per_gpu", "njobs"):
         raise Refused(f"the plan {method!r} is unknown: give per_gpu or njobs")
-    if _number("n", entry.plan.n, int) != 1:
+    if entry.plan.n != 1:
         raise Refused(f"the plan has n: {entry.plan.n}: give 1, and --processes for more processes")
+    if entry.num_machines < 1:
+        raise Refused(f"num_machines is {entry.num_machines}: give at least 1")
     if not is_file_name(name):
         raise Refused(f"the entry's name {name!r} cannot be a file's name: rename it")
     argv = [resolve_expressions(word, name) for word in _words(entry.argv or {})]
+    voir = VoirOptions(**entry.voir.options.model_dump())
+    # A bad flag or option is refused here, where the message gets the file's name.
     command_line.read(Config, argv)
+    voir.flags()
     return NamedWorkload(
         name=name,
         group=entry.group or name,
-        weight=_number("weight", entry.weight, float),
+        weight=entry.weight,
         per_gpu=method == "per_gpu",
-        machines=_number("num_machines", entry.num_machines, Count),
+        machines=entry.num_machines,
         argv=argv,
-        voir=_voir_options(entry.voir.options),
+        voir=voir,
         variables={str(variable): _text(variable, value) for variable, value in entry.env.items()},
     )
-
-
-def _refuse_misplaced_keys(entry: dict[str, Any]) -> None:
-    places = {
-        "the entry": (entry, [*keys_of(_Entry), *_MILABENCHS_OWN_KEYS]),
-        "plan": (entry.get("plan") or {}, list(keys_of(_Plan))),
-        "voir": (entry.get("voir") or {}, list(keys_of(_Voir))),
-    }
-    for place, (content, known) in places.items():
-        for key in map(str, content):
-            if key.startswith("-") or hasattr(VoirOptions, key):
-                advice = (
-                    "indent it under argv" if key[0] == "-" else "put it under options, inside voir"
-                )
-                raise Refused(f"{place} has the key {key!r}, which would be ignored: {advice}")
-        refuse_other_keys(content, known, place)
-
-
-def _without_blanks(content: dict[str, Any]) -> dict[str, Any]:
-    """A section with nothing in it reads as null."""
-    return {
-        key: _without_blanks(value) if key in ("plan", "voir") and type(value) is dict else value
-        for key, value in content.items()
-        if value is not None
-    }
 
 
 def _words(argv: Any) -> list[str]:
@@ -173,34 +116,6 @@ def _text(name: str, value: Any) -> str:
     if isinstance(value, dict):
         raise Refused(f"{name} holds the mapping {value}: check the indent, or quote a placeholder")
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def _voir_options(given: dict[str, Any]) -> VoirOptions:
-    defaults = dataclasses.asdict(VoirOptions())
-    values: dict[str, Any] = {}
-    for name, value in given.items():
-        if name not in defaults:
-            raise Refused(f"the voir option {name!r} is unknown: give {', '.join(defaults)}")
-        if value is not None:
-            values[name] = _like(defaults[name], name, value)
-    options = VoirOptions(**values)
-    options.flags()
-    return options
-
-
-def _like(default: Any, name: str, value: Any) -> Any:
-    if isinstance(default, bool):
-        if str(value).lower() not in TRUTH:
-            raise Refused(f"{name} is {value!r}: give true or false")
-        return TRUTH[str(value).lower()]
-    return str(value) if isinstance(default, str) else _number(name, value, type(default))
-
-
-def _number(name: str, value: Any, annotation: Any) -> Any:
-    try:
-        return validated(float(str(value)), annotation)
-    except ValueError:
-        raise Refused(f"{name} is {value!r}: give {Option.of(name, annotation).wanted}") from None
 
 
 # The workload of a stored run, for `bench --like`.
@@ -250,7 +165,7 @@ def _only_tunes(name: str, value: str) -> bool:
 
 
 def _own_flags(stored: TrainingFlags) -> dict[str, Any]:
-    defaults = default_values(stored.algorithm) | {"algorithm": Config.algorithm}
+    defaults = default_values(stored.algorithm) | {"algorithm": TrainingFlags.algorithm}
     # The count of minibatches is kept, and their size follows from it.
     names = (one.name for one in fields(stored) if one.name in {*_KEPT} - {"minibatch_size"})
     return {
@@ -273,7 +188,7 @@ def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
             named[name.removeprefix("--").replace("-", "_")] = words[-1]
     changed = override(named, command_line.read(Config, launcher.typed_flags))
     own, running = (
-        default_values(flags.get("algorithm", Config.algorithm)) | flags
+        default_values(flags.get("algorithm", TrainingFlags.algorithm)) | flags
         for flags in (named, changed)
     )
     if own["env_id"] != running["env_id"]:  # A game has several spellings.

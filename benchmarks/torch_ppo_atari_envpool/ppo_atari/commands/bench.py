@@ -64,7 +64,7 @@ def run(words: Sequence[str]) -> None:
     stored = _stored_run(options)
     model = next((row for row in reversed(stored) if row.flags), stored[0]) if stored else None
     workload = workload_like(model) if model else find_workload(options.config, options.select)
-    config = Config(**override(workload.flags, given))
+    config = Config(**override(workload.flags, given)).with_defaults()
     if options.repeat > 1 and (config.output_dir or config.resume):
         raise Refused("--repeat gives each run a folder of its own: drop --output-dir and --resume")
     if workload.machines > 1:

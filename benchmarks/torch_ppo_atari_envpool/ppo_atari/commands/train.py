@@ -3,10 +3,9 @@
 import importlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ppo_atari.bench.workloads import find_workload
 from ppo_atari.config import Config, command_line
@@ -39,19 +38,19 @@ def read_flags(words: Sequence[str], launcher: LauncherInfo, voir: VoirOptions) 
     if launcher.stream == 0:
         for warning in launcher.warnings:
             log.warning("%s", warning)
-    return Config(**_given_flags(words, launcher, voir.flags()))
+    _move_to_the_callers_directory(launcher)
+    # A launcher has put the user's flags over the workload's. voir's options come between them.
+    given = command_line.read(Config, words)
+    typed = command_line.read(Config, launcher.typed_flags)
+    for name, value in voir.flags().items():
+        if name not in typed:
+            given[name] = value
+    return Config(**given)
 
 
-def _given_flags(
-    words: Sequence[str], launcher: LauncherInfo, of_voir: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return the workload's flags, under voir's, under the user's. Move to the user's directory."""
+def _move_to_the_callers_directory(launcher: LauncherInfo) -> None:
     if launcher.caller_dir and Path(launcher.caller_dir).is_dir():
         os.chdir(launcher.caller_dir)
-    return override(
-        {**command_line.read(Config, words), **of_voir},
-        command_line.read(Config, launcher.typed_flags),
-    )
 
 
 def _train(config: Config, process: Process) -> None:
@@ -89,7 +88,8 @@ def run_prepare(words: Sequence[str]) -> None:
     options = PrepareOptions(**command_line.read(PrepareOptions, words, others=typed))
     workload = find_workload(options.config, options.select).flags if options.config else {}
     launcher = read_launcher()
-    config = Config(**override(workload, _given_flags(typed, launcher, {})))
+    _move_to_the_callers_directory(launcher)
+    config = Config(**override(workload, command_line.read(Config, typed))).with_defaults()
     if config.output_dir:
         check_writable(config.output_dir / RESULT_FILE, "--output-dir")
     for name in _NEEDED:

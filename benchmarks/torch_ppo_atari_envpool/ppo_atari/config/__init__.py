@@ -1,5 +1,11 @@
-"""The flags of every command. Nothing here imports torch or envpool."""
+"""The flags of every command. Nothing here imports torch or envpool.
 
-from ppo_atari.config.config import Config, ResolvedConfig
+A run's flags go through three forms. A `Config` has those that were given. A `RunConfig` has a
+value for each, from the defaults or from a checkpoint. A `ResolvedConfig` also has the counts that
+follow the machine.
+"""
 
-__all__ = ["Config", "ResolvedConfig"]
+from ppo_atari.config.config import ResolvedConfig, RunConfig
+from ppo_atari.config.given import Config
+
+__all__ = ["Config", "ResolvedConfig", "RunConfig"]

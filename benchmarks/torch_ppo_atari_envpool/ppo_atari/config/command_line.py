@@ -7,11 +7,12 @@ cluster's log, and because `--resume` and the workload files need to know which 
 import dataclasses
 import difflib
 from collections import deque
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import tyro
 
+from ppo_atari.config.flags import TrainingFlags
 from ppo_atari.config.options import Option, Options, describe, flag
 from ppo_atari.errors import Refused
 from ppo_atari.util.records import validated
@@ -30,48 +31,42 @@ def parse(options: type[OptionsT], words: Sequence[str], command: str) -> Option
 
 
 def show_help_if_asked(options: type[Options], words: Sequence[str], command: str) -> None:
-    if "--help" in words or "-h" in words:
-        # A flag's own text says what happens if it is left out, where that is no plain value.
-        unhinted = [
-            (x.name, Annotated[x.type, tyro.conf.arg(help_behavior_hint="")], x.default)
-            for x in dataclasses.fields(options)
-            if x.default in (None, (), dataclasses.MISSING)
-        ]
-        shown = dataclasses.make_dataclass(
-            command,
-            unhinted,
-            bases=(options,),
-            namespace={"__doc__": options.__doc__},
-            frozen=True,
-            kw_only=True,
-        )
-        tyro.cli(shown, args=["--help"], prog=command, config=(tyro.conf.DisallowNone,))
+    if "--help" not in words and "-h" not in words:
+        return
+    declared = options.declaration()
+    # A flag's own text says what happens if it is left out, where that is no plain value.
+    unhinted = [
+        (field.name, Annotated[field.type, tyro.conf.arg(help_behavior_hint="")], field.default)
+        for field in dataclasses.fields(declared)
+        if field.default in (None, (), dataclasses.MISSING)
+    ]
+    shown = dataclasses.make_dataclass(
+        command,
+        unhinted,
+        bases=(declared,),
+        namespace={"__doc__": declared.__doc__},
+        frozen=True,
+        kw_only=True,
+    )
+    tyro.cli(shown, args=["--help"], prog=command, config=(tyro.conf.DisallowNone,))
 
 
 def read(
     options: type[Options], words: Sequence[str], others: list[str] | None = None
 ) -> dict[str, Any]:
-    """The values that the words give, by field name. A later flag replaces an earlier one.
+    """Return the values that the words give, by field name. A later flag replaces an earlier one.
 
-    Words that belong to no field are refused, or added to `others` if that is given.
+    Flags that belong to no field are refused, or added to `others` with their values. So are the
+    words before the first flag, such as a program's name.
     """
-    try:
-        return _read(options, words, others, TRUTH)
-    except _MissingPositional:  # In `report --json 1`, the 1 is the folder.
-        return _read(options, words, others, ("true", "false"))
+    known = describe(options).values()
+    positionals = deque(option for option in known if option.positional)
+    flags = {option.label: option for option in known if not option.positional}
+    switches = [option for option in flags.values() if option.type is bool]
+    negations = {flag(f"no_{switch.name}"): switch for switch in switches}
+    # CleanRL's commands have `--cuda False`. In any other command such a word may be a folder.
+    switches_take_values = issubclass(options.declaration(), TrainingFlags)
 
-
-class _MissingPositional(Refused):
-    pass
-
-
-def _read(
-    options: type[Options], words: Sequence[str], others: list[str] | None, truths: Container[str]
-) -> dict[str, Any]:
-    known = describe(options)
-    positionals = deque(option for option in known.values() if option.positional)
-    flags = {option.label: option for option in known.values() if not option.positional}
-    negations = {flag(f"no_{o.name}"): o for o in flags.values() if o.type is bool}
     given: dict[str, Any] = {}
     left = deque(words)
     while left:
@@ -79,19 +74,31 @@ def _read(
         name, has_value, value = word.partition("=")
         name = name.replace("_", "-")
         if name in flags:
-            given[flags[name].name] = _take(flags[name], value if has_value else None, left, truths)
+            option = flags[name]
+            texts = [value] if has_value else []
+            if option.type is not bool:
+                given[option.name] = _take_values(option, texts, left)
+                continue
+            if switches_take_values and not has_value and left and left[0].lower() in TRUTH:
+                texts.append(left.popleft())
+            given[option.name] = _switch_value(option, texts[0] if texts else "true")
         elif name in negations and not has_value:
             given[negations[name].name] = False
         elif positionals and not word.startswith("--"):
-            option = positionals[0] if positionals[0].several else positionals.popleft()
-            several = [*given.get(option.name, ()), word]
-            given[option.name] = option.checked(several if option.several else word)
-        elif others is not None:
+            option = positionals[0]
+            if option.several:
+                given[option.name] = option.checked([*given.get(option.name, ()), word])
+            else:
+                given[option.name] = option.checked(word)
+                positionals.popleft()
+        elif others is not None and (word.startswith("--") or not given):
             others.append(word)
+            while left and not left[0].startswith("--"):
+                others.append(left.popleft())
         else:
             raise _unknown(word, name, [*flags, *negations])
     if positionals and positionals[0].name not in given:
-        raise _MissingPositional(f"{positionals[0].label} is missing: see --help")
+        raise Refused(f"{positionals[0].label} is missing: see --help")
     return given
 
 
@@ -102,24 +109,24 @@ def refuse_if_unknown(options: type[Options], word: str) -> None:
 
 
 def to_words(values: Mapping[str, Any]) -> list[str]:
-    """The words that `read` turns back into these values."""
+    """Return the words that `read` turns back into these values."""
     return [f"{flag(name)}={value}" for name, value in values.items()]
 
 
-def _take(option: Option, attached: str | None, left: deque[str], truths: Container[str]) -> Any:
-    if option.type is bool:
-        if attached is None:
-            attached = left.popleft() if left and left[0].lower() in truths else "true"
-        if option.optional and attached == "None":
-            return None
-        return option.checked(TRUTH.get(attached.lower(), attached))
-    texts = [] if attached is None else [attached]
+def _switch_value(option: Option, text: str) -> Any:
+    if option.optional and text == "None":
+        return None
+    return option.checked(TRUTH.get(text.lower(), text))
+
+
+def _take_values(option: Option, texts: list[str], left: deque[str]) -> Any:
+    """Return a flag's value, from any text after its `=` and from the words that follow it."""
     while left and not left[0].startswith("--") and (option.several or not texts):
         texts.append(left.popleft())
     if not texts:
         raise Refused(f"{option.label} needs a value: see --help")
     if option.several:
-        return option.checked([_convert(option, one) for text in texts for one in text.split(",")])
+        return option.checked([_convert(option, text) for text in ",".join(texts).split(",")])
     return option.checked(_convert(option, texts[0]))
 
 
@@ -139,7 +146,7 @@ def _convert(option: Option, text: str) -> Any:
 def _unknown(word: str, name: str, flags: Sequence[str]) -> Refused:
     if name == "--batch-size":  # CleanRL has it.
         return Refused(f"{name} is derived, as --num-envs x --num-steps: set those instead")
-    longer = [one for one in flags if one.startswith(f"{name}-")]
+    longer = [label for label in flags if label.startswith(f"{name}-")]
     close = longer or difflib.get_close_matches(name, flags, n=1)
     return Refused(
         f"{word!r} is not a flag: " + (f"try {' or '.join(close)}" if close else "see --help")

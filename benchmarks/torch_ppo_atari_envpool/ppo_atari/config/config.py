@@ -1,86 +1,18 @@
-"""The settings of a run as a whole: what was given, what contradicts, and what is derived."""
+"""The settings of a run as a whole: which flags contradict each other, and what is derived."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
-from tyro.conf import Positional, Suppress
+from tyro.conf import Positional
 
-from ppo_atari.config.flags import (
-    UNROLLS_PER_STEP,
-    CountOrZero,
-    Needs,
-    TrainingFlags,
-    default_values,
-    flags_marked,
-)
-from ppo_atari.config.options import Count, EpisodeSteps, Options, Seed, flag
+from ppo_atari.config.flags import UNROLLS_PER_STEP, CountOrZero, TrainingFlags, flags_lacked_by
+from ppo_atari.config.options import Count, EpisodeSteps, Options, Seed
 from ppo_atari.errors import Refused
 from ppo_atari.util import extras
 from ppo_atari.util.files import check_writable
 from ppo_atari.util.records import Range
-
-_FEWEST_STORED_FLAGS = 42  # The first release stored so many.
-
-
-class _NotesArguments:
-    __slots__ = ("_passed",)  # A slot, so that vars() holds the flags alone.
-    _passed: set[str]
-
-    def __new__(cls, **by_name: Any) -> Self:
-        made = super().__new__(cls)
-        object.__setattr__(made, "_passed", set(by_name))
-        return made
-
-    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, None]]:
-        return (), dict.fromkeys(self._passed)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GivenFlags(TrainingFlags, _NotesArguments):
-    """Flags that were not given take the algorithm's published values.
-
-    Two kinds of call pass every flag, whether it is meant or not. `dataclasses.replace` counts as
-    giving what the original was given, and what it changes. Any other, such as one from a stored
-    dict, counts as giving the values that differ from the defaults.
-    """
-
-    _original: InitVar[Suppress[Any]] = None
-
-    def __post_init__(self, _original: "GivenFlags | None") -> None:
-        super().__post_init__()
-        passed = self._passed
-        if _original is not None:
-            passed = {*_original.given, *self._differing_from(vars(_original))}
-        elif len(passed) >= _FEWEST_STORED_FLAGS:
-            passed = self._differing_from(default_values(self.algorithm))
-            if self.num_minibatches:  # A stored size only follows from the stored count.
-                passed.discard("minibatch_size")
-        object.__setattr__(self, "_passed", passed)
-        for name, default in default_values(self.algorithm).items():
-            if name not in passed:
-                object.__setattr__(self, name, default)
-
-    @property
-    def given(self) -> dict[str, Any]:
-        names = self._passed | self._differing_from(default_values(self.algorithm))
-        return {name: value for name, value in vars(self).items() if name in names}
-
-    def _differing_from(self, others: Mapping[str, Any]) -> set[str]:
-        return {name for name, value in vars(self).items() if value != others.get(name)}
-
-
-# dataclasses.replace reads each argument back from the original, and so passes us the original.
-GivenFlags._original = property(lambda self: self)  # type: ignore[attr-defined]
-
-
-# The flags of `train` as a whole: those that contradict each other, and those that are derived.
-
 
 ENVS_PER_CPU = 4
 ENVS_PER_CPU_WITH_ACCELERATOR = 8
@@ -89,7 +21,7 @@ CUSTOM_ENVS = "custom/"  # Starts the env id of a run on a caller's own envs.
 
 
 class BatchShape(NamedTuple):
-    """Of one rank's rollout."""
+    """The shape of one rank's rollout."""
 
     envs: int
     steps: int
@@ -110,40 +42,41 @@ class BatchShape(NamedTuple):
 
 
 def minibatches_nearest(batch_size: int, rows: int) -> int:
-    """The count, at least one, whose minibatches come nearest to so many rows."""
+    """Return the count, at least one, whose minibatches come nearest to so many rows."""
     fewer = max(1, batch_size // rows)
     return min(fewer, fewer + 1, key=lambda count: abs(batch_size / count - rows))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(GivenFlags):
-    """Train on an Atari game, and measure the steps per second."""
+class RunConfig(TrainingFlags):
+    """A value for each flag, without contradictions. `Config.with_defaults` makes one."""
 
-    def __post_init__(self, _original: GivenFlags | None) -> None:
-        super().__post_init__(_original)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._check_device()
-        self._check_algorithm()
+        self._check_engine()
+        if self.overlap and self.target_kl:
+            raise Refused(
+                f"--target-kl {self.target_kl} would make the actor wait for each epoch's result: "
+                "drop it, or drop --overlap"
+            )
         if self.network_width > 1 and self.network != "resnet":
             raise Refused(
                 f"--network-width {self.network_width}: --network {self.network} has one width; "
                 "drop the flag, or use --network resnet"
             )
-        if self.engine == "reference" and (self.compile or self.cudagraphs):
-            asked = "compile" if self.compile else "cudagraphs"
-            raise Refused(
-                f"--{asked}: --engine reference is always eager; use --no-{asked} or --engine fast"
-            )
-        if self.engine == "reference" and (self.env_pools or 1) > 1:
-            raise Refused(
-                f"--env-pools {self.env_pools}: --engine reference has one pool; drop the flag, "
-                "or use --engine fast"
-            )
-        if self.auto_resume and not (self.output_dir or self.resume):
-            raise Refused("--auto-resume needs the same folder at each start: give --output-dir")
         if self.num_envs is not None:
             self._check_batch(self.num_envs)
         if self.num_iterations is not None:
             self._check_warmup(self.num_iterations, f"--num-iterations {self.num_iterations}")
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the flags to store. One that the algorithm lacks is null."""
+        stored = super().as_json()
+        for name in flags_lacked_by(self.algorithm):
+            if name != "minibatch_size":  # Every algorithm's minibatches have a size.
+                stored[name] = None
+        return stored
 
     @property
     def asked_device(self) -> str | None:
@@ -156,12 +89,12 @@ class Config(GivenFlags):
 
     def batch_shape(self, cpu_budget: int, accelerated: bool) -> BatchShape:
         envs = self.num_envs or cpu_budget * self._envs_per_cpu(accelerated)
-        return self._shape_for(envs)
+        return self.shape_for(envs)
 
     def resolved(
         self, cpu_budget: int, accelerated: bool, world_size: int, most_rates: int | None = None
     ) -> "ResolvedConfig":
-        """With the counts that follow the machine filled in. `most_rates` shortens the run."""
+        """Fill in the counts that follow the machine. `most_rates` shortens the run."""
         shape = self.batch_shape(cpu_budget, accelerated)
         steps = shape.size * world_size
         iterations = self.num_iterations or self.total_timesteps // steps
@@ -169,10 +102,11 @@ class Config(GivenFlags):
             iterations,
             f"--total-timesteps {self.total_timesteps} ({iterations} iterations of {steps} steps)",
         )
-        warmup = (
-            min(3, iterations - 1) if self.warmup_iterations is None else self.warmup_iterations
-        )
-        iterations = min(iterations, warmup + (most_rates or iterations))
+        warmup = self.warmup_iterations
+        if warmup is None:
+            warmup = min(3, iterations - 1)
+        if most_rates:
+            iterations = min(iterations, warmup + most_rates)
         counts: dict[str, Any] = {
             "envs_per_cpu": self._envs_per_cpu(accelerated),
             "num_envs": shape.envs,
@@ -183,32 +117,32 @@ class Config(GivenFlags):
         }
         return ResolvedConfig(**vars(self) | counts)
 
-    def _envs_per_cpu(self, accelerated: bool) -> int:
-        return self.envs_per_cpu or (ENVS_PER_CPU_WITH_ACCELERATOR if accelerated else ENVS_PER_CPU)
-
-    def _shape_for(self, envs: int) -> BatchShape:
-        if unrolls := UNROLLS_PER_STEP.get(self.algorithm):
+    def shape_for(self, envs: int) -> BatchShape:
+        """Return the shape that a rollout of so many envs has."""
+        unrolls = UNROLLS_PER_STEP.get(self.algorithm)
+        if self.num_minibatches:
+            minibatches = self.num_minibatches
+        elif unrolls:
             minibatches = -(-envs // unrolls)
         else:
             minibatches = minibatches_nearest(envs * self.num_steps, self.minibatch_size)
-        return BatchShape(envs, self.num_steps, self.num_minibatches or minibatches, bool(unrolls))
+        return BatchShape(envs, self.num_steps, minibatches, by_unroll=unrolls is not None)
 
-    def _check_algorithm(self) -> None:
-        given = self.given if self.algorithm != "ppo" else {}
-        if foreign := [flag(x) for x in flags_marked(Needs.PPO) if given.get(x) is not None]:
+    def _envs_per_cpu(self, accelerated: bool) -> int:
+        return self.envs_per_cpu or (ENVS_PER_CPU_WITH_ACCELERATOR if accelerated else ENVS_PER_CPU)
+
+    def _check_engine(self) -> None:
+        if self.engine != "reference":
+            return
+        if self.compile or self.cudagraphs:
+            asked = "compile" if self.compile else "cudagraphs"
             raise Refused(
-                f"{', '.join(foreign)}: only PPO has this, and not --algorithm {self.algorithm}; "
-                "drop it"
+                f"--{asked}: --engine reference is always eager; use --no-{asked} or --engine fast"
             )
-        if self.num_minibatches and "minibatch_size" in self.given:
+        if (self.env_pools or 1) > 1:
             raise Refused(
-                f"--minibatch-size {self.minibatch_size} and --num-minibatches "
-                f"{self.num_minibatches} both say how to cut the batch: drop one of them"
-            )
-        if self.overlap and self.target_kl:
-            raise Refused(
-                f"--target-kl {self.target_kl} would make the actor wait for each epoch's result: "
-                "drop it, or drop --overlap"
+                f"--env-pools {self.env_pools}: --engine reference has one pool; drop the flag, "
+                "or use --engine fast"
             )
 
     def _check_device(self) -> None:
@@ -225,7 +159,7 @@ class Config(GivenFlags):
                 f"--env-pools {self.env_pools} is more than --num-envs {num_envs}: give at most "
                 f"{num_envs}"
             )
-        shape = self._shape_for(num_envs)
+        shape = self.shape_for(num_envs)
         if shape.by_unroll and shape.minibatches > num_envs:
             raise Refused(
                 f"--num-minibatches {shape.minibatches} is more than --num-envs {num_envs}, and "
@@ -248,8 +182,8 @@ class Config(GivenFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResolvedConfig(Config):
-    """A Config in which every count is known."""
+class ResolvedConfig(RunConfig):
+    """A RunConfig in which every count is known. `minibatch_size` is the largest minibatch's."""
 
     num_envs: Count = 1
     envs_per_cpu: Count = 1
@@ -257,14 +191,9 @@ class ResolvedConfig(Config):
     num_iterations: Count = 1
     warmup_iterations: CountOrZero = 0
 
-    def __post_init__(self, _original: GivenFlags | None) -> None:
-        super().__post_init__(_original)
-        object.__setattr__(self, "minibatch_size", self._shape_for(self.num_envs).minibatch_size)
-
-    @property
-    def given(self) -> dict[str, Any]:
-        """Without `minibatch_size`, which here is the rows of the largest minibatch."""
-        return {name: x for name, x in super().given.items() if name != "minibatch_size"}
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "minibatch_size", self.shape_for(self.num_envs).minibatch_size)
 
     @property
     def batch_size(self) -> int:
@@ -302,7 +231,7 @@ class EvalConfig(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Config(device=self.device)
+        RunConfig(device=self.device)  # It refuses a bad name.
         if self.save:
             if self.save.exists() or self.save == self.video:
                 raise Refused(f"--save {self.save} is taken already: give another name")
@@ -339,7 +268,7 @@ class VoirOptions:
     dash: bool = False
 
     def flags(self) -> dict[str, Any]:
-        """The training flags that these stand for. Refuses values that are out of range."""
+        """Return the training flags that these stand for, or refuse a value out of range."""
         if self.skip < -1 or self.stop < 0 or not 0.01 <= self.gpu_poll <= 1e6:
             raise Refused(
                 f"the voir options are skip {self.skip}, stop {self.stop} and gpu_poll "

@@ -87,6 +87,8 @@ PUBLISHED_VALUES: dict[str, Mapping[str, Any]] = {
 }
 # For each algorithm that learns from whole unrolls, the most of them in one optimiser step.
 UNROLLS_PER_STEP = {"impala": 32}
+# The algorithms that are not built on PPO. All others have its flags, such as --clip-coef.
+WITHOUT_PPO_FLAGS = ("impala",)
 # What a stored run, baseline or sweep had, if it names neither their count nor their size.
 UNSTATED_MINIBATCHES = 16
 
@@ -238,22 +240,28 @@ PROTOCOL = ("repeat_action_probability", "full_action_space", "episodic_life", "
 
 
 def flags_marked(*marks: object) -> list[str]:
-    """The names of the flags that have any of these marks."""
+    """Return the names of the flags that have any of these marks."""
     options = describe(TrainingFlags).items()
     return [name for name, option in options if any(mark in option.marks for mark in marks)]
 
 
+def flags_lacked_by(algorithm: str) -> list[str]:
+    """Return the names of the flags that mean nothing to this algorithm."""
+    return flags_marked(Needs.PPO) if algorithm in WITHOUT_PPO_FLAGS else []
+
+
 def default_values(algorithm: str) -> dict[str, Any]:
-    declared = {one.name: one.default for one in fields(TrainingFlags)}
+    """Return the value that each flag takes under this algorithm, if it is left out."""
+    declared = {field.name: field.default for field in fields(TrainingFlags)}
     return declared | dict(PUBLISHED_VALUES.get(algorithm, {}))
 
 
 def override(workload: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
-    """A workload's flags under the user's, which also displace the flags that would hide them."""
+    """Put the user's flags over a workload's, and drop those that would hide the user's."""
     hiding = flags_marked(*map(Hides, typed))
     return {name: value for name, value in workload.items() if name not in hiding} | dict(typed)
 
 
 def as_stored(flags: TrainingFlags) -> TrainingFlags:
-    """Flags that were read from a file, with the count of minibatches that they stood for."""
+    """Give flags that were read from a file the count of minibatches that they stood for."""
     return replace(flags, num_minibatches=flags.num_minibatches or UNSTATED_MINIBATCHES)

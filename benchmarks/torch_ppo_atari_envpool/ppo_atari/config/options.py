@@ -117,6 +117,11 @@ class Options:
             object.__setattr__(self, name, option.checked(getattr(self, name)))
 
     @classmethod
+    def declaration(cls) -> type["Options"]:
+        """Return the class that gives each field's type, range, default and help."""
+        return cls
+
+    @classmethod
     def from_stored(cls, stored: Mapping[str, Any], where: object) -> Self:
         values = {
             name: parsed(stored[name], option.annotation, where, repr(name))
@@ -136,9 +141,9 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def describe(options: type) -> dict[str, Option]:
-    declared: dict[str, Any] = {one.name: one.type for one in dataclasses.fields(options)}
-    return {name: Option.of(name, annotation) for name, annotation in declared.items()}
+def describe(options: type[Options]) -> dict[str, Option]:
+    fields: Any = dataclasses.fields(options.declaration())
+    return {field.name: Option.of(field.name, field.type) for field in fields}
 
 
 def as_typed(name: str, value: object) -> str:

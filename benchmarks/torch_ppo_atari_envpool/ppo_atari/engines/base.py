@@ -17,7 +17,7 @@ from torch import Tensor
 from ppo_atari.algorithms import ALGORITHMS
 from ppo_atari.algorithms.base import Algorithm, Losses, Targets, Trajectory
 from ppo_atari.algorithms.optimisers import OptimiserState
-from ppo_atari.config import Config, ResolvedConfig
+from ppo_atari.config import ResolvedConfig, RunConfig
 from ppo_atari.config.config import BatchShape
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Pool, Spaces
 from ppo_atari.errors import Diverged
@@ -110,7 +110,7 @@ class Engine(ABC):
     @staticmethod
     @abstractmethod
     def bytes_needed(
-        config: Config, batch: BatchShape, spaces: Spaces, costs: Costs, device: torch.device
+        config: RunConfig, batch: BatchShape, spaces: Spaces, costs: Costs, device: torch.device
     ) -> int:
         """The memory that grows with the batch, on the device that trains."""
 
@@ -191,7 +191,7 @@ class Engine(ABC):
         return Update(loss, figures | {"epochs": len(losses) // self.config.num_minibatches})
 
 
-def rollout_bytes(config: Config, batch: BatchShape, frame_bytes: int) -> int:
+def rollout_bytes(config: RunConfig, batch: BatchShape, frame_bytes: int) -> int:
     copies = 2 if config.overlap else 1
     return copies * batch.envs * (batch.steps + 1) * (frame_bytes + _BOOKKEEPING_BYTES)
 

@@ -15,7 +15,7 @@ from ppo_atari.algorithms.optimisers import (
     clip_divisor,
     flush_if_due,
 )
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.config.config import BatchShape
 from ppo_atari.engines.base import (
     Engine,
@@ -138,7 +138,7 @@ class ReferenceEngine(Engine):
 
     @staticmethod
     def bytes_needed(
-        config: Config, batch: BatchShape, spaces: Spaces, costs: Costs, device: torch.device
+        config: RunConfig, batch: BatchShape, spaces: Spaces, costs: Costs, device: torch.device
     ) -> int:
         sample = torch.float32.itemsize * math.prod(spaces.frame_shape)
         activations = batch.minibatch_size * costs.activation_bytes

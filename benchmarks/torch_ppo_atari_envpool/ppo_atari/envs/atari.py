@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ppo_atari.config.config import CUSTOM_ENVS, Config
+from ppo_atari.config.config import CUSTOM_ENVS, RunConfig
 from ppo_atari.config.flags import PROTOCOL, TrainingFlags
 from ppo_atari.envs.base import EnvFactory, Frames, Pool, Spaces, Transition
 from ppo_atari.errors import Refused, RunFailed
@@ -126,7 +126,7 @@ def _differences(parts: re.Match[str], sticky: float) -> str:
     return "; ".join(found)
 
 
-def find_envs(config: Config, custom: EnvFactory | None = None) -> tuple[Config, EnvFactory]:
+def find_envs(config: RunConfig, custom: EnvFactory | None = None) -> tuple[RunConfig, EnvFactory]:
     """The config comes back with envpool's own name for its game."""
     if custom:
         return config, custom

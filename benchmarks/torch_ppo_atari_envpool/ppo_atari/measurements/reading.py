@@ -17,8 +17,7 @@ from ppo_atari.measurements import milabench_log
 from ppo_atari.measurements.milabench_log import DataLog, Entry
 from ppo_atari.measurements.rows import Measurement, Workload, grouped
 from ppo_atari.measurements.workload_names import RETIRED_NAME, TRAIN
-from ppo_atari.results.output_folder import LoggedIteration, read_log
-from ppo_atari.results.parts import read_stretches
+from ppo_atari.results.output_folder import LoggedIteration
 from ppo_atari.results.records import (
     ITERATIONS_FILE,
     PARTS_FILE,
@@ -28,6 +27,7 @@ from ppo_atari.results.records import (
     Resources,
     StoredResult,
 )
+from ppo_atari.results.segments import read_segments
 from ppo_atari.runtime.launch_protocol import unchanged_name
 from ppo_atari.util.records import parsed
 from ppo_atari.util.text import natural_order
@@ -132,12 +132,9 @@ def _blank_row(folder: Path, entry: Entry) -> Measurement:
 def _read_output(blank: Measurement, folder: Path) -> list[Measurement]:
     """Return a row for each segment of the run that had conditions of its own."""
     try:
-        stretches = read_stretches(folder)
-        logged = [x for x in read_log(folder / ITERATIONS_FILE, LoggedIteration) if not x.warmup]
         rows = []
-        for result, variables, after, last in stretches:
+        for result, variables, iterations in read_segments(folder):
             flags = as_stored(TrainingFlags.from_stored(result.config, folder / RESULT_FILE))
-            iterations = [one for one in logged if after < max(1, one.iteration) <= last]
             row = replace(blank, folder=folder, result=result, iterations=iterations, flags=flags)
             rows.append(_identified(replace(row, is_last=False, variables=variables), flags))
     except Refused as refusal:
@@ -274,19 +271,21 @@ def _with_the_logs_ending(row: Measurement, log: DataLog) -> Measurement:
         return _with_its_exit_status(row, log)
     if log.has_nan_loss:
         return replace(row, failure="its loss became NaN", ending="failed")
-    if not log.rates:
+    if not (log.rates or row.iterations):
         return replace(row, failure="it gave no rate", ending="failed")
     return row
 
 
 def _with_its_exit_status(row: Measurement, log: DataLog) -> Measurement:
+    # A process that is still starting has no handler, and its status is minus the signal.
+    status = log.return_code or 0
+    was_signalled = status - 128 in STOP_SIGNALS or -status in STOP_SIGNALS
+    if was_signalled and row.folder and not row.failure:  # A resume has finished it since.
+        return row
     failure = f"exit status {log.return_code}"
     cause = row.failure if row.folder else log.error
     if cause:
         failure += f", {cause}"
-    # A process that is still starting has no handler, and its status is minus the signal.
-    status = log.return_code or 0
-    was_signalled = status - 128 in STOP_SIGNALS or -status in STOP_SIGNALS
     if row.ending == "interrupted" or (was_signalled and not row.folder):
         return replace(row, failure=failure, ending="interrupted")
     return replace(row, failure=failure, ending="failed")

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from functools import partial
 
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
 from ppo_atari.networks.base import Architecture, NetworkFactory
 from ppo_atari.networks.models import NatureCnn, ResNet
 from ppo_atari.networks.screening import screened
 
-NETWORKS: dict[str, Callable[[Config], NetworkFactory]] = {
+NETWORKS: dict[str, Callable[[RunConfig], NetworkFactory]] = {
     "nature": lambda _: NatureCnn,
     "resnet": lambda config: partial(ResNet, width=config.network_width),
 }
 
 
 def find_architecture(
-    config: Config, spaces: Spaces, custom: NetworkFactory | None = None
+    config: RunConfig, spaces: Spaces, custom: NetworkFactory | None = None
 ) -> Architecture:
     if custom is not None:
         return screened(custom, spaces)

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from ppo_atari.results.records import (
-    RESULT_FILE,
-    SCHEMA,
-    StoredResult,
-)
-from ppo_atari.util.files import read_json_lines, read_record
+from ppo_atari.errors import Refused
+from ppo_atari.results.records import ITERATIONS_FILE, RESULT_FILE, SCHEMA, StoredResult
+from ppo_atari.util.files import read_json_lines, read_record, whole_lines
 from ppo_atari.util.records import Range, parsed, stored_as
 
 T = TypeVar("T")
@@ -29,6 +27,7 @@ class LoggedIteration:
     device_seconds: float | None = None
     learner_seconds: float | None = None
     rank_phases: list[dict[str, float]] = field(default_factory=list)
+    checkpoint_seconds: float = 0.0
 
     @property
     def rate(self) -> float:
@@ -44,6 +43,21 @@ class LoggedGame:
 
 def read_result(folder: Path) -> StoredResult:
     return read_record(folder / RESULT_FILE, StoredResult, SCHEMA)
+
+
+def read_iterations(folder: Path, last: int | None = None) -> list[LoggedIteration]:
+    """Return the logged iterations. With `last`, what a crash left after that one is not read."""
+    path = folder / ITERATIONS_FILE
+    count = None if last is None else whole_lines(path, "iteration", last).records
+    iterations: list[LoggedIteration] = []
+    for logged in islice(read_log(path, LoggedIteration), count):
+        if iterations and logged.iteration <= iterations[-1].iteration:
+            raise Refused(
+                f"{path} is damaged: iteration {logged.iteration} follows iteration "
+                f"{iterations[-1].iteration}, as if two processes had written to it"
+            )
+        iterations.append(logged)
+    return iterations
 
 
 def read_log(path: Path, record: type[T]) -> Iterator[T]:

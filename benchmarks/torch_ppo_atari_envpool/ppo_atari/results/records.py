@@ -66,6 +66,8 @@ class Iteration:
     """For how long the accelerator worked on an update that ran beside a rollout."""
     rank_phases: list[dict[str, float]] = field(default_factory=list)
     """Each rank's own, if there are several."""
+    checkpoint_seconds: float = 0.0
+    """Those of its `seconds` that went to saving a checkpoint."""
 
     @property
     def steps_per_second(self) -> float:
@@ -110,11 +112,14 @@ class RunCounters:
         self.steps += steps
         self.seconds += seconds
         if not warmup:
-            self.rates += 1
-            self.measured_steps += steps
-            self.measured_seconds += seconds
+            self.add_rate(steps, seconds)
         scores = self.recent_scores + [episode.score for episode in episodes]
         self.recent_scores = scores[-RECENT_GAMES:]
+
+    def add_rate(self, steps: int, seconds: float) -> None:
+        self.rates += 1
+        self.measured_steps += steps
+        self.measured_seconds += seconds
 
     def note_target(self, target: float) -> None:
         if self.target_steps is not None:
@@ -308,8 +313,9 @@ class Outcome:
     workload_changes: dict[str, list[Any]] = field(default_factory=dict)
     """By flag: the named workload's own value, and the one that ran."""
     earlier_lengths: list[int] = field(default_factory=list)
-    """In steps, if a resume has lengthened the run."""
+    """In steps, if a resume has lengthened the run. A part has only the one that it grew from."""
     earlier_rates: list[EarlierRates] = field(default_factory=list)
+    """A result's are derived from its parts. A part has any only if an older release wrote them."""
     limit: Limit | None = None
     contention: Contention | None = None
     energy: Energy | None = None
@@ -330,6 +336,11 @@ class StoredResult(Outcome):
     steps_per_second: float | None = None
     recent_return: float | None = None
     target: Target | None = None
+
+    @property
+    def last_set_aside(self) -> int:
+        """The last iteration that belongs to `earlier_rates`, or 0."""
+        return self.earlier_rates[-1].last_iteration if self.earlier_rates else 0
 
     def exported(self, folder: Path | None) -> "Result":
         return Result(folder, **to_json(self))

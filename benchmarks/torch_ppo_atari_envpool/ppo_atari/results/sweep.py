@@ -39,6 +39,16 @@ class Point:
             f" ({counted(self.cores, 'core')})" if self.cores else ""
         )
 
+    def keep_only(self, folders: list[str]) -> None:
+        """Make these the point's runs. With none, it waits to be measured."""
+        if folders and folders == self.folders:
+            return
+        self.status = "ok" if folders else "waiting"
+        self.error = None
+        self.steps_per_second = None
+        self.folder = folders[0] if folders else None
+        self.repeats = folders[1:]
+
     def __str__(self) -> str:
         width = f" at width {self.network_width}" if self.network_width else ""
         return f"{counted(self.num_envs, 'env')} on {self.budget}{width}"

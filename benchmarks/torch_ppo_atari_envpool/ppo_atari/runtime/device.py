@@ -12,7 +12,7 @@ import pynvml
 import torch
 from torch import Tensor
 
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.errors import Refused
 from ppo_atari.runtime.launch_protocol import MILABENCH, LauncherInfo
 from ppo_atari.util.threads import SharedContext
@@ -24,7 +24,7 @@ TORCH_ADVICE = (
 )
 
 
-def choose(config: Config, launcher: LauncherInfo) -> torch.device:
+def choose(config: RunConfig, launcher: LauncherInfo) -> torch.device:
     """Never falls back to the CPU when a GPU was asked for or assigned."""
     device = _find(config.asked_device, launcher)
     if config.cudagraphs and not has_graphs(device):
@@ -219,7 +219,7 @@ _on_accelerators: list[Switches] = []  # Of the runs that are going on now, in a
 
 
 @contextmanager
-def torch_settings(config: Config, device: torch.device, threads: int) -> Iterator[None]:
+def torch_settings(config: RunConfig, device: torch.device, threads: int) -> Iterator[None]:
     with ExitStack() as stack:
         switches = _switches(config)
         if is_accelerator(device):
@@ -275,7 +275,7 @@ class _OlderSwitches:
 _OLDER = _OlderSwitches()
 
 
-def _switches(config: Config) -> Switches:
+def _switches(config: RunConfig) -> Switches:
     """The older ones come first, because setting one of them also sets newer ones."""
     backends: Any = torch.backends
     # torch's own default is TF32 for convolutions, which fp32 must not get.
@@ -307,7 +307,7 @@ def _set(switches: Switches) -> None:
 @contextmanager
 def _process_state_kept() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.callback(_set, {switch: getattr(*switch) for switch in _switches(Config())})
+        stack.callback(_set, {switch: getattr(*switch) for switch in _switches(RunConfig())})
         stack.callback(torch.set_num_threads, torch.get_num_threads())  # What new threads get.
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from ppo_atari.config.flags import TrainingFlags
 from ppo_atari.errors import Interrupted, Refused, RunFailed
 from ppo_atari.runtime.launch_protocol import VARIABLE, LauncherInfo, decoded, slurm_gpus
 from ppo_atari.runtime.stopping import PATIENCE_SECONDS, StopRequest, stop_on_signals
@@ -199,8 +200,9 @@ class Process:
 
 
 @contextlib.contextmanager
-def join_launch(launcher: LauncherInfo, timeout: float) -> Iterator[Process]:
+def join_launch(launcher: LauncherInfo, peer_timeout: float | None) -> Iterator[Process]:
     """Meet the siblings. A signal, a lost sibling or the launcher's end then stops the work."""
+    timeout = peer_timeout or TrainingFlags.peer_timeout
 
     def watch_the_launcher() -> None:
         for pid in (launcher.launcher_pid, launcher.torchrun_pid):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ppo_atari.algorithms import ALGORITHMS
 from ppo_atari.algorithms.optimisers import OptimiserState
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.engines.base import EngineState
 from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
@@ -32,7 +32,7 @@ _Tensors = dict[str, InstanceOf[Tensor]]
 
 @dataclass(frozen=True)
 class Model:
-    config: Config
+    config: RunConfig
     spaces: Spaces
     weights: Weights
     steps: int | None = None
@@ -49,13 +49,15 @@ class Model:
 class Checkpoint:
     """The random state is the seed and the counters: see `Seeds`."""
 
-    config: Config
+    config: RunConfig
     spaces: Spaces
     engine: EngineState
     counters: RunCounters
     world_size: int
     log_sizes: dict[str, int]
     """The bytes in each log when this was taken."""
+    run: str | None = None
+    """The id of the run that saved it. Earlier releases did not store that."""
 
     @property
     def model(self) -> Model:
@@ -79,6 +81,7 @@ class _StoredProgress:
     counters: Annotated[RunCounters, stored_as("tally")]
     world_size: int
     log_sizes: dict[str, int]
+    run: str | None = None
 
 
 def model_bytes(model: Model) -> memoryview:
@@ -88,7 +91,11 @@ def model_bytes(model: Model) -> memoryview:
 def checkpoint_bytes(checkpoint: Checkpoint) -> memoryview:
     optimiser = checkpoint.engine.optimiser
     progress = _StoredProgress(
-        optimiser.steps, checkpoint.counters, checkpoint.world_size, checkpoint.log_sizes
+        optimiser.steps,
+        checkpoint.counters,
+        checkpoint.world_size,
+        checkpoint.log_sizes,
+        checkpoint.run,
     )
     return _encoded(checkpoint.model, optimiser.tensors | to_json(progress))
 
@@ -117,6 +124,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
         progress.counters,
         progress.world_size,
         progress.log_sizes,
+        progress.run,
     )
 
 
@@ -160,7 +168,7 @@ def _model(content: dict[str, Any], path: Path) -> Model:
         raise Refused(f"{path} is damaged: its frames have the shape {stored.frame_shape}")
     channels, height, width = stored.frame_shape
     model = Model(
-        Config.from_stored(stored.config, path),
+        RunConfig.from_stored(stored.config, path),
         Spaces((channels, height, width), stored.actions),
         stored.weights,
         stored.steps,

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.config.config import FRAMES_PER_STEP, EvalConfig
 from ppo_atari.config.flags import PROTOCOL
 from ppo_atari.envs.atari import AtariFactory, AtariPool, find_envs
@@ -40,7 +40,7 @@ def evaluate(
 ) -> Evaluation:
     file, model = _most_trained(options.checkpoint)
     steps = options.max_episode_steps or model.config.max_episode_steps
-    config = Config(
+    config = RunConfig(
         env_id=model.config.env_id,
         max_episode_steps=steps,
         precision=model.config.precision,
@@ -78,7 +78,7 @@ def evaluate(
 
 
 def load_policy(path: Path, custom: NetworkFactory | None) -> nn.Module:
-    with torch_settings(Config(), torch.device("cpu"), torch.get_num_threads()):
+    with torch_settings(RunConfig(), torch.device("cpu"), torch.get_num_threads()):
         return _most_trained(path)[1].network(custom, path).eval()
 
 
@@ -123,7 +123,12 @@ def _play(
 
 
 def _policy(
-    network: nn.Module, config: Config, device: torch.device, seed: int, greedy: bool, check: Check
+    network: nn.Module,
+    config: RunConfig,
+    device: torch.device,
+    seed: int,
+    greedy: bool,
+    check: Check,
 ) -> Policy:
     network.to(device).requires_grad_(False)
     generator = np.random.default_rng(seed)

@@ -96,6 +96,7 @@ class Loop:
         last_allowed = self._config.num_iterations - (0 if counters.rates else 1)
         self._last_warmup = min(self._first + self._config.warmup_iterations, last_allowed)
         self._seconds_before = counters.seconds
+        self._checkpoint_seconds = 0.0
 
     def warm_up(self) -> Iterator[Iteration]:
         yield from self._until(self._last_warmup, warmup=True)
@@ -107,6 +108,10 @@ class Loop:
                 f"--max-seconds {self._config.max_seconds} ended the run during warm-up, with 0 "
                 "rates: raise it, or lower --warmup-iterations"
             )
+
+    def note_a_checkpoint(self, seconds: float) -> None:
+        """Say how long saving one took. That is inside the next iteration's time."""
+        self._checkpoint_seconds = seconds
 
     def keep_busy(self) -> None:
         """An iteration's work that is not counted and teaches nothing."""
@@ -177,6 +182,7 @@ class Loop:
     def _until(self, last: int, warmup: bool) -> Iterator[Iteration]:
         counters = self._counters
         ended, cpu_ended = time.perf_counter(), time.process_time()
+        self._checkpoint_seconds = 0.0
         while counters.iterations < last and not self._has_stopped():
             started, cpu_started = ended, cpu_ended
             learning_rate = self._config.learning_rate_at(counters.iterations + 1)
@@ -206,6 +212,7 @@ class Loop:
                 policy_lag=work.policy_lag,
                 learner_seconds=work.learner_seconds,
                 rank_phases=rank_phases if self._ranks.count > 1 else [],
+                checkpoint_seconds=self._checkpoint_seconds,
             )
 
     def _watch_the_target(self, episodes: list[Episode]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ppo_atari.config import Config, ResolvedConfig
+from ppo_atari.config import ResolvedConfig, RunConfig
 from ppo_atari.config.flags import SAME_ON_ALL_RANKS, flags_marked
 from ppo_atari.config.options import flag
 from ppo_atari.engines import ENGINES, true_to_the_definitions
@@ -51,7 +51,7 @@ class Plan:
 
 
 @contextmanager
-def claim_hardware(config: Config, process: Process, budget: CpuBudget) -> Iterator[Hardware]:
+def claim_hardware(config: RunConfig, process: Process, budget: CpuBudget) -> Iterator[Hardware]:
     """Choose the device, keep this process on its CPUs, and join any other ranks."""
     device = devices.choose(config, process.launcher)
     with (
@@ -62,7 +62,7 @@ def claim_hardware(config: Config, process: Process, budget: CpuBudget) -> Itera
         yield Hardware(process, device, budget, ranks)
 
 
-def set_env_count(config: Config, hardware: Hardware) -> Config:
+def set_env_count(config: RunConfig, hardware: Hardware) -> RunConfig:
     """Return the config with its env count, which follows the CPUs unless a flag gave it."""
     # Nodes may differ, and all ranks need the same number of envs.
     cpus = min(hardware.ranks.gather(hardware.budget.count))
@@ -70,7 +70,7 @@ def set_env_count(config: Config, hardware: Hardware) -> Config:
 
 
 def plan_training(
-    config: Config,
+    config: RunConfig,
     games: EnvFactory,
     network: Architecture,
     hardware: Hardware,
@@ -96,7 +96,7 @@ def plan_training(
     return Plan(resolved, games, network, hardware)
 
 
-def _check_memory(config: Config, network: Architecture, hardware: Hardware) -> None:
+def _check_memory(config: RunConfig, network: Architecture, hardware: Hardware) -> None:
     batch = config.batch_shape(hardware.budget.count, hardware.is_accelerated)
     engine = ENGINES[config.engine]
     needed = engine.bytes_needed(config, batch, network.spaces, network.costs, hardware.device)
@@ -122,7 +122,7 @@ def _refuse_differences_between_ranks(
         raise Refused(f"{', '.join(differences)}: give all the same")
 
 
-def try_a_step(config: Config, launcher: LauncherInfo) -> str:
+def try_a_step(config: RunConfig, launcher: LauncherInfo) -> str:
     """Plan a run, pass one frame through its network and step its game. Say what is ready."""
     config, games = find_envs(config)
     network = find_architecture(config, games.spaces)

@@ -1,9 +1,10 @@
 """All that a run writes, in an order after which a kill at any point loses nothing.
 
-A part's findings are on disk before the checkpoint that holds its iterations, and the last thing
-that a good run writes is the line that calls its part `ok`.
+A part's line is on disk before the logs and the checkpoint that hold its iterations. Until the part
+is in effect, its process writes nothing else. No process writes once a later one has begun.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from ppo_atari.engines.base import Engine, EngineSpec
-from ppo_atari.errors import Diverged, Interrupted, RunFailed, is_an_interruption
+from ppo_atari.errors import Diverged, Interrupted, Refused, RunFailed, is_an_interruption
 from ppo_atari.host.limits import FLAGS_TO_LOWER
 from ppo_atari.results.records import (
     CHECKPOINT_FILE,
@@ -32,36 +33,48 @@ from ppo_atari.training.checkpoint import Checkpoint, Model, checkpoint_bytes, m
 from ppo_atari.training.evaluation import record_game
 from ppo_atari.training.folder import OpenRun
 from ppo_atari.training.state import RunState
-from ppo_atari.util.files import Log, WriteFailed, json_bytes, json_lines, unwritable
+from ppo_atari.util.files import (
+    FolderInUse,
+    Log,
+    WriteFailed,
+    json_bytes,
+    json_lines,
+    reserve_room,
+    size_of,
+    unwritable,
+    writing,
+)
 from ppo_atari.util.records import to_json
+
+log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_CHECKPOINTS = 600  # Unless --checkpoint-every is given.
 _SECONDS_BETWEEN_RESULTS = 10
+_BYTES_FOR_THE_ENDING = 1_000_000  # Held back, so that a run on a full disk can say how it ended.
 
 
 class Files:
-    """The parts, result.json, the two logs and TensorBoard's events."""
+    """The parts, result.json, the two logs and TensorBoard's events.
 
-    def __init__(self, path: Path, run: RunState, opened: OpenRun) -> None:
-        self._run, self._folder = run, opened.claim(path)
-        self._logs: list[Log] = []
+    The run is refused if its disk lacks the `room`, in bytes, for the weights that it will save.
+    """
 
-        def open_log(name: str, keep: int | None = 0) -> Log:
-            self._logs.append(opened.closing.enter_context(closing(Log(path / name, keep))))
-            return self._logs[-1]
-
-        kept = opened.checkpoint.log_sizes if opened.checkpoint else {}
+    def __init__(self, path: Path, run: RunState, opened: OpenRun, room: int = 0) -> None:
+        self._run = run
+        self._opened = opened
+        self._folder = opened.claim(path)
+        self._logs: dict[str, Log] = {}
+        self._result_written_at = time.perf_counter()
         try:
-            if not (path / PARTS_FILE).exists():  # It may take over an older release's result.
-                self.write(PARTS_FILE, json_lines(*to_json(run.parts)))
-            self._parts = open_log(PARTS_FILE, keep=None)
+            self._reserve = opened.closing.enter_context(reserve_room(path, _BYTES_FOR_THE_ENDING))
+            if room:
+                _refuse_without_room(path, room)
+            if opened.size_of_parts:
+                self._open_parts(opened.size_of_parts, opened.bytes_to_keep[PARTS_FILE])
+            else:  # The first of its parts may stand for an older release's result.json.
+                self._write_all_parts()
             self.save_part()
             self._write_result(durable=True)
-            self._iterations, self._episodes = (
-                open_log(name, kept.get(name, 0)) for name in (ITERATIONS_FILE, EPISODES_FILE)
-            )
-            self._events = open_log(curves.events_file(run.part.number))
-            self._events.append(curves.first_events(run.part.counters.steps))
         except OSError as error:
             raise unwritable("--output-dir", path, error) from None
 
@@ -69,47 +82,133 @@ class Files:
         self._write_result(durable=False)
 
     def record(self, iteration: Iteration) -> None:
-        self._episodes.append(json_lines(*(game.as_json() for game in iteration.episodes)))
-        self._iterations.append(json_lines(iteration.as_json()))
-        self._events.append(curves.events_of(iteration))
-        if time.perf_counter() > self._result_written_at + _SECONDS_BETWEEN_RESULTS:
+        is_first_work = ITERATIONS_FILE not in self._logs
+        if is_first_work:
+            self.save_part()
+        games = [game.as_json() for game in iteration.episodes]
+        self._append(EPISODES_FILE, json_lines(*games))
+        self._append(ITERATIONS_FILE, json_lines(iteration.as_json()))
+        self._append(self._events_file, curves.events_of(iteration))
+        is_result_due = time.perf_counter() > self._result_written_at + _SECONDS_BETWEEN_RESULTS
+        if is_first_work or is_result_due:
             self._write_result(durable=False)
 
     def finish(self) -> None:
+        """Store the part's ending in parts.jsonl and in result.json."""
+        self._reserve.close()
         if self._run.part.status == "ok":
-            self.verify()
-            self.sync()
-            self._write_result(durable=True)
-            self.save_part()
+            self._finish_well()
             return
         try:
             self.save_part()
-        finally:
-            self._write_result(durable=True)
+        except OSError:  # A limit on a file's size may still allow one line for each part.
+            self._write_all_parts()
+        self._write_result(durable=True)
 
     def save_part(self) -> None:
-        self._parts.append(json_lines(to_json(self._run.part)))
-        self._parts.sync()
+        self._append(PARTS_FILE, json_lines(to_json(self._run.part)))
+        self._logs[PARTS_FILE].sync()
+        if self._run.part.is_in_effect and ITERATIONS_FILE not in self._logs:
+            self._go_back_to_the_checkpoint()
 
     def write(self, name: str, content: bytes | memoryview, durable: bool = True) -> None:
+        self._stop_if_taken_over()
         # Without locks, another run can have started in a folder that was emptied under us.
-        if self._folder.is_at_its_path() and any(log.was_replaced() for log in self._logs):
+        was_emptied = any(file.was_replaced() for file in self._logs.values())
+        if was_emptied and self._folder.is_at_its_path():
             self.verify()
         self._folder.write(name, content, durable)
 
     def log_sizes(self) -> dict[str, int]:
-        return {log.path.name: log.size for log in (self._iterations, self._episodes)}
+        return {name: self._logs[name].size for name in (ITERATIONS_FILE, EPISODES_FILE)}
 
     def sync(self) -> None:
-        for log in self._logs:
-            log.sync()
+        """Put the logs on disk. Each line of parts.jsonl is synced as it is written."""
+        for name, file in self._logs.items():
+            if name != PARTS_FILE:
+                file.sync()
 
     def verify(self) -> None:
-        self._folder.verify(self._logs)
+        self._folder.verify(self._logs.values())
+
+    @property
+    def _events_file(self) -> str:
+        return curves.events_file(self._run.part.number)
+
+    def _finish_well(self) -> None:
+        """Leave `ok` in both files, or in neither."""
+        self.verify()
+        self.sync()
+        size_before = self._logs[PARTS_FILE].size
+        try:
+            self.save_part()
+            self._write_result(durable=True)
+        except OSError:
+            self._logs[PARTS_FILE].cut_to(size_before)
+            raise
+
+    def _go_back_to_the_checkpoint(self) -> None:
+        """Open the logs, and drop from them what an earlier part trained and did not save."""
+        self.verify()
+        checkpoint = self._opened.checkpoint
+        self._open_log(self._events_file, keep=0)
+        steps = checkpoint.counters.steps if checkpoint else 0
+        self._append(self._events_file, curves.first_events(steps))
+        for name in (EPISODES_FILE, ITERATIONS_FILE):
+            self._open_log(name, self._opened.bytes_to_keep.get(name, 0))
+
+    def _append(self, name: str, records: bytes) -> None:
+        self._stop_if_taken_over()
+        self._logs[name].append(records)
+
+    def _stop_if_taken_over(self) -> None:
+        """Protect the folder where its file system has no locks."""
+        if PARTS_FILE in self._logs and self._logs[PARTS_FILE].was_added_to():
+            raise RunFailed(f"another process has taken over the run in {self._folder.path}")
+
+    def _write_all_parts(self) -> None:
+        lines = json_lines(*to_json(self._run.parts))
+        self.write(PARTS_FILE, lines)
+        self._open_parts(len(lines), keep=len(lines))
+
+    def _open_parts(self, known_size: int, keep: int) -> None:
+        path = self._folder.path
+        if size_of(path / PARTS_FILE) != known_size:  # Its file system has no locks.
+            raise FolderInUse(f"{path} is in use by another process: wait for it to end")
+        self._open_log(PARTS_FILE, keep)
+
+    def _open_log(self, name: str, keep: int) -> None:
+        self._stop_if_taken_over()
+        path = self._folder.path / name
+        with writing(path):
+            file = self._opened.closing.enter_context(closing(Log(path, keep)))
+        self._logs[name] = file
 
     def _write_result(self, durable: bool) -> None:
-        self.write(RESULT_FILE, json_bytes(self._run.result.exported(None).as_json()), durable)
-        self._result_written_at = time.perf_counter()
+        if self._run.part.is_in_effect:
+            self.write(RESULT_FILE, json_bytes(self._run.result.exported(None).as_json()), durable)
+            self._result_written_at = time.perf_counter()
+
+
+def _refuse_without_room(path: Path, room: int) -> None:
+    try:
+        reserve_room(path, room).close()
+    except OSError as error:
+        raise Refused(
+            f"--output-dir {path} has no room for the {room / 1e6:,.1f} MB of this run's weights "
+            f"({error.strerror}): free some, or choose another place"
+        ) from None
+
+
+def _room_for_weights(run: RunState, spec: EngineSpec, opened: OpenRun) -> int:
+    """Return the bytes that the model and the checkpoints will need, beyond what is there."""
+    weights = spec.architecture.skeleton().state_dict().values()
+    model = sum(tensor.numel() * tensor.element_size() for tensor in weights)
+    if run.config.checkpoint_every == 0 or not run.part.trains:
+        return model
+    checkpoint = model * (1 + len(spec.algorithm.optimiser.state_names))
+    # Each checkpoint is written beside the last one, which it then replaces.
+    return model + checkpoint * (1 if opened.checkpoint else 2)
 
 
 class Recorder:
@@ -125,7 +224,9 @@ class Recorder:
         self._saved_at = time.perf_counter()
         self._has_ended = False
         self._lock = threading.RLock()  # Another thread ends a run that is stuck.
-        self._files = Files(run.folder, run, opened) if run.folder else None
+        self._files: Files | None = None
+        if run.folder:
+            self._files = Files(run.folder, run, opened, _room_for_weights(run, spec, opened))
         self._tracker: curves.WeightsAndBiases | None = None
 
     def start(self, engine: Engine) -> None:
@@ -138,9 +239,9 @@ class Recorder:
             self._files.start()
             if self.run.config.track:
                 self._tracker = curves.WeightsAndBiases(self.run)
-            # Saving now makes a run resumable from its first moment, and counts the restart.
-            self._take_snapshot(engine)
-            self._save_checkpoint()
+            if self.run.part.is_in_effect:  # A new run can be resumed from its first moment.
+                self._take_snapshot(engine)
+                self._save_checkpoint()
 
     def record(self, iteration: Iteration) -> None:
         if not self._files:
@@ -150,16 +251,22 @@ class Recorder:
             if self._tracker:
                 self._tracker.record(iteration)
 
-    def keep_state(self, engine: Engine, read_meters: Callable[[], None]) -> None:
-        """Take a snapshot of the iteration that has just ended, and save it if that is due."""
+    def keep_state(self, engine: Engine, read_meters: Callable[[], None]) -> float:
+        """Take a snapshot of the iteration that has just ended, and save it if that is due.
+
+        Return the seconds that saving took.
+        """
         if not self._files:
-            return
+            return 0.0
         with self._lock:
             self._take_snapshot(engine)
-            if self._checkpoint_is_due():
-                read_meters()
-                self._save_checkpoint()
-                self._files.verify()
+            if not self._checkpoint_is_due():
+                return 0.0
+            started = time.perf_counter()
+            read_meters()
+            self._save_checkpoint()
+            self._files.verify()
+            return time.perf_counter() - started
 
     def save_part(self) -> None:
         if self._files:
@@ -171,8 +278,9 @@ class Recorder:
             spec, steps = self._spec, self.run.part.counters.steps
             self._model = Model(spec.config, spec.envs.spaces, engine.state().weights, steps)
             with self._lock:
-                self._save_checkpoint()
+                # The model is smaller, and so the likelier to fit on a disk that has filled up.
                 self._files.write(MODEL_FILE, model_bytes(self._model))
+                self._save_checkpoint()
 
     def save_video(self, check: Check) -> None:
         if self._files:
@@ -206,15 +314,20 @@ class Recorder:
     def _end_badly(self, error: BaseException) -> None:
         if self._has_ended:
             return
-        self._has_ended, part = True, self.run.part
+        self._has_ended = True
+        part = self.run.part
         part.status = "interrupted" if is_an_interruption(error) else "failed"
         part.error = str(error) or type(error).__name__
         part.diverged = isinstance(error, Diverged)
         if not part.diverged:
-            with suppress(OSError, RuntimeError, MemoryError):  # The device may be what failed.
+            try:
                 self._save_checkpoint()
+            except WriteFailed as failure:
+                log.warning("the work since the last checkpoint is lost: %s", failure)
+            except (OSError, RuntimeError, MemoryError):
+                pass  # The device may be what failed.
         if self._files:
-            with suppress(OSError, RunFailed):
+            with suppress(OSError, RunFailed, FolderInUse):
                 self._files.finish()
         with suppress(OSError):
             self._finish_tracking()
@@ -229,9 +342,10 @@ class Recorder:
             return
         spec, state = self._spec, engine.snapshot()
         counters, log_sizes = replace(self.run.part.counters), self._files.log_sizes()
+        run_id = self.run.part.run
         synchronize(spec.device)  # Another stream will read it.
         self._unsaved = lambda: Checkpoint(
-            spec.config, spec.envs.spaces, state(), counters, spec.ranks.count, log_sizes
+            spec.config, spec.envs.spaces, state(), counters, spec.ranks.count, log_sizes, run_id
         )
 
     def _checkpoint_is_due(self) -> bool:

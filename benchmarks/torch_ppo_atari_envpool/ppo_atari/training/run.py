@@ -5,10 +5,12 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from torch import Tensor
 
 from ppo_atari.bench.workloads import workload_changes
+from ppo_atari.config import ResolvedConfig
 from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.envs.atari import find_envs
@@ -23,17 +25,20 @@ from ppo_atari.host.machine import (
 )
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import NetworkFactory
-from ppo_atari.results.parts import Part, carry_on
+from ppo_atari.results.output_folder import read_iterations
+from ppo_atari.results.parts import Part, in_effect
 from ppo_atari.results.records import Iteration, Limit, Resources, StoredResult
+from ppo_atari.results.segments import split_into_segments
 from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.launcher import Process
 from ppo_atari.training import limit
-from ppo_atari.training.checkpoint import check_state_fits
-from ppo_atari.training.folder import OpenRun, choose_folder, earlier_lengths
+from ppo_atari.training.checkpoint import Checkpoint, check_state_fits
+from ppo_atari.training.folder import OpenRun, choose_folder
 from ppo_atari.training.loop import Loop, Seeds
 from ppo_atari.training.meters import Meters
 from ppo_atari.training.planning import Plan, claim_hardware, plan_training, set_env_count
 from ppo_atari.training.recorder import Recorder, explained_failures
+from ppo_atari.training.resumed_flags import announce_a_greater_length
 from ppo_atari.training.self_check import SelfCheck
 from ppo_atari.training.state import RunState
 
@@ -148,10 +153,10 @@ class Run:
                 self._check(self_check, "before")
 
             loop = Loop(engine, self._seeds, self._state.part.counters)
-            yield from self._recorded(loop.warm_up())
+            yield from self._recorded(loop, loop.warm_up())
             process.siblings.wait_until_all_are_warm()
             with self._meters.measuring():
-                yield from self._recorded(loop.measure())
+                yield from self._recorded(loop, loop.measure())
 
             _check_that_the_ranks_agree(engine)
             recorder.save_final(engine)
@@ -163,11 +168,11 @@ class Run:
             process.stop.check()
             recorder.end_well()
 
-    def _recorded(self, iterations: Iterator[Iteration]) -> Iterator[Iteration]:
+    def _recorded(self, loop: Loop, iterations: Iterator[Iteration]) -> Iterator[Iteration]:
         for iteration in iterations:
             self.recorder.record(iteration)
             yield iteration
-            self.recorder.keep_state(self._engine, self._meters.read)
+            loop.note_a_checkpoint(self.recorder.keep_state(self._engine, self._meters.read))
 
     def _check(self, self_check: SelfCheck, moment: str) -> None:
         if not self.config.self_check:
@@ -181,28 +186,64 @@ class Run:
 
 def _add_a_part(plan: Plan, folder: OpenRun) -> RunState:
     """Return the run's state with a part for this process, in which every flag has its value."""
+    hardware = plan.hardware
+    launcher = hardware.process.launcher
+    # The check has collectives, so one rank that asks for it decides for all.
+    asks_for_self_check = plan.config.asks_for_self_check(hardware.is_accelerated)
+    config = replace(
+        plan.config,
+        device=str(hardware.device),
+        cpus=hardware.budget.count,
+        self_check=any(hardware.ranks.gather(asks_for_self_check)),
+        output_dir=choose_folder(plan.config, launcher) if launcher.rank == 0 else None,
+    )
+    part = _describe_the_process(plan, config, folder)
+    if folder.parts:
+        part.run = folder.parts[-1].run
+        part.number = folder.parts[-1].number + 1
+    state = RunState(config, [*folder.parts, part])
+    if folder.checkpoint:
+        state = _after_the_checkpoint(state, folder.checkpoint, folder.path)
+        descriptions = hardware.ranks.from_first((part.own_envs, part.own_network))
+        folder.refuse_other_envs_or_network(*descriptions)
+    part.counters, part.trains = hardware.ranks.from_first((part.counters, part.trains))
+    part.after_iteration = part.counters.iterations
+    return state
+
+
+def _after_the_checkpoint(state: RunState, checkpoint: Checkpoint, path: Path) -> RunState:
+    """Start the part's counters at the checkpoint's, with the rates of its own segment alone."""
+    part, config = state.part, state.config
+    part.counters = replace(checkpoint.counters, restarts=checkpoint.counters.restarts + 1)
+    part.after_iteration = part.counters.iterations
+    if checkpoint.run != part.run:
+        part.copied_from = checkpoint.run
+    if config.total_timesteps > checkpoint.config.total_timesteps:
+        part.earlier_lengths = [checkpoint.config.total_timesteps]
+        announce_a_greater_length(checkpoint, config)
+
+    logged = read_iterations(path, last=part.after_iteration)
+    segment = split_into_segments([*in_effect(state.parts[:-1]), part], logged)[-1]
+    if part.trains:
+        part.counters = replace(part.counters, rates=0, measured_steps=0, measured_seconds=0.0)
+        for iteration in segment.iterations:
+            part.counters.add_rate(iteration.steps, iteration.seconds)
+    return replace(state, earlier_rates=segment.result.earlier_rates)
+
+
+def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -> Part:
     hardware, checkpoint = plan.hardware, folder.checkpoint
     launcher, device, budget = hardware.process.launcher, hardware.device, hardware.budget
-    previous = folder.parts[-1] if checkpoint and folder.parts else None
-
-    # The check has collectives, so one rank that asks for it decides for all.
-    self_check = any(
-        hardware.ranks.gather(plan.config.asks_for_self_check(hardware.is_accelerated))
-    )
-    path = choose_folder(plan.config, launcher) if launcher.rank == 0 else None
-    config = replace(
-        plan.config, device=str(device), cpus=budget.count, self_check=self_check, output_dir=path
-    )
+    previous = folder.last_part if checkpoint else None
     envs_follow_cpus = folder.config.num_envs is None
     if previous and previous.resources.cpu_budget == budget.count:
         envs_follow_cpus = previous.resources.envs_follow_cpus
-    part = Part(
+    return Part(
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
         trains=folder.has_training_left,
         config=config.as_json() | {"batch_size": config.batch_size},
         given=None if checkpoint else folder.learning_flags,
         workload_changes=previous.workload_changes if previous else workload_changes(launcher),
-        earlier_lengths=earlier_lengths(folder, config),
         flop_per_step=plan.network.costs.flop_per_step(config.update_epochs),
         own_envs=plan.games.describe(),
         own_network=plan.network.describe(),
@@ -222,13 +263,6 @@ def _add_a_part(plan: Plan, folder: OpenRun) -> RunState:
         slurm_job=slurm_job(),
         variables=variables_to_store(launcher.variables),
     )
-    if checkpoint:
-        part.counters = replace(checkpoint.counters, restarts=checkpoint.counters.restarts + 1)
-    if path:
-        carry_on(part, folder.parts, path)
-    part.counters, part.trains = hardware.ranks.from_first((part.counters, part.trains))
-    part.after_iteration = part.counters.iterations
-    return RunState(config, [*folder.parts, part])
 
 
 def _check_that_the_ranks_agree(engine: Engine) -> None:

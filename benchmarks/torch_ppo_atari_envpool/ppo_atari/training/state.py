@@ -1,17 +1,20 @@
 """The state of a run that is going on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ppo_atari.config import ResolvedConfig
-from ppo_atari.results.parts import Part, result_of
-from ppo_atari.results.records import StoredResult
+from ppo_atari.results.parts import Part, in_effect
+from ppo_atari.results.records import EarlierRates, StoredResult
+from ppo_atari.results.segments import result_of
 
 
 @dataclass(frozen=True)
 class RunState:
     config: ResolvedConfig
     parts: list[Part]
+    earlier_rates: list[EarlierRates] = field(default_factory=list)
+    """Those of the segments before this process's own."""
 
     @property
     def part(self) -> Part:
@@ -25,4 +28,5 @@ class RunState:
 
     @property
     def result(self) -> StoredResult:
-        return result_of(self.parts)
+        """The run with this process's part in it, also before that part is in effect."""
+        return result_of([*in_effect(self.parts[:-1]), self.part], self.earlier_rates)

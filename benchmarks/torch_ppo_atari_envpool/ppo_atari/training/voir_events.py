@@ -62,7 +62,7 @@ class Voir:
         if self._send_unlocked is None or run.folder is None:
             yield
             return
-        self._send_output_folder(run.folder, run.launcher)
+        self.send_output_folder(run.folder, run.launcher)
         self.send_progress(0, run.config.num_iterations)
         finished = threading.Event()
         monitor = start_thread(lambda: self._read_hardware_until(finished))
@@ -72,7 +72,7 @@ class Voir:
             finished.set()
             monitor.join()
 
-    def _send_output_folder(self, folder: Path, launcher: LauncherInfo) -> None:
+    def send_output_folder(self, folder: Path, launcher: LauncherInfo) -> None:
         run_folder = Path(launcher.output_dir or folder).absolute().parent
         if folder.is_relative_to(run_folder):  # The run folder can then be moved.
             folder = folder.relative_to(run_folder)

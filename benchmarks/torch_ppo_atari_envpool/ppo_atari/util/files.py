@@ -1,10 +1,13 @@
 """Reading and writing files. Each fault names the file, and a kill leaves nothing unreadable."""
 
+import codecs
 import contextlib
+import errno
 import fcntl
 import io
 import json
 import logging
+import math
 import os
 import re
 import tempfile
@@ -14,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.util.records import parsed
@@ -82,6 +85,47 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                 log.warning("%s is cut short, and is skipped", where)
 
 
+class WholeLines(NamedTuple):
+    size: int = 0
+    """In bytes, from the start of the file."""
+    records: int = 0
+
+
+def whole_lines(path: Path, key: str, last: float = math.inf) -> WholeLines:
+    """Measure the start of a log, as far as its records have a `key` of at most `last`.
+
+    Torn lines after those are left out. A log that cannot be added to from there is refused.
+    """
+    kept = WholeLines()
+    if not path.exists():
+        return kept
+    with opened(path, MAX_LOG_BYTES) as file:
+        start = file.peek(4)[:4]
+        # A crash can leave zeros, which only look like another encoding.
+        if start.strip(b"\0") and not json.detect_encoding(start).startswith("utf-8"):
+            raise Refused(f"{path} cannot be added to: save it as UTF-8")
+        first_torn = None
+        lines = iter(lambda: file.readline(MAX_DOCUMENT_BYTES), b"")
+        for number, line in enumerate(lines, start=1):
+            if not line.removeprefix(codecs.BOM_UTF8).strip():
+                continue
+            try:
+                if json.loads(line)[key] > last:
+                    break
+            except (ValueError, LookupError, TypeError, RecursionError):
+                first_torn = first_torn or number
+                continue
+            if first_torn:
+                raise Refused(f"{path}, line {first_torn}, is damaged: correct it, or remove it")
+            kept = WholeLines(file.tell(), kept.records + 1)
+    return kept
+
+
+def size_of(path: Path) -> int:
+    """Return a file's bytes, or 0 if there is none."""
+    return path.stat().st_size if path.exists() else 0
+
+
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(content := dict(pairs)) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -146,27 +190,58 @@ def is_open_as(path: Path, descriptor: int) -> bool:
         return False
 
 
-class Log:
-    """A file that grows by whole records. It keeps the whole lines of its first `keep` bytes."""
+def reserve_room(folder: Path, size: int) -> IO[bytes]:
+    """Take so many bytes of the folder's disk, until the nameless file that is returned is closed.
 
-    def __init__(self, path: Path, keep: int | None = 0) -> None:
+    Unlike the disk's count of free bytes, this also meets a quota.
+    """
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.TemporaryFile(dir=folder))
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Any other says only that it can't.
+                raise
+        on_failure.pop_all()
+    return file
+
+
+class Log:
+    """A file that grows by whole records, after the first `keep` bytes of what it held."""
+
+    def __init__(self, path: Path, keep: int = 0) -> None:
         self.path = path
         self._file = path.open("a+b", buffering=0)
-        end = self._file.tell() if keep is None else min(keep, self._file.tell())
-        start = max(0, end - MAX_DOCUMENT_BYTES)
-        self.size = start + os.pread(self._file.fileno(), end - start, start).rfind(b"\n") + 1
-        self._file.truncate(self.size)
+        self.size = self._file.tell()
+        if keep < self.size:
+            self.cut_to(keep)
+        if self.size and os.pread(self._file.fileno(), 1, self.size - 1) != b"\n":
+            self.append(b"\n")
 
     def append(self, records: bytes) -> None:
+        if not records:
+            return
         try:
             left = records
             while left:
                 left = left[self._file.write(left) :]
         except OSError as error:
             with contextlib.suppress(OSError):
-                self._file.truncate(self.size)
+                self.cut_to(self.size)
             raise WriteFailed(error.errno, error.strerror, str(self.path)) from None
-        self.size += len(records)
+        self.size = self._file.tell()
+
+    def cut_to(self, size: int) -> None:
+        self._file.truncate(size)
+        self.size = size
+
+    def was_added_to(self) -> bool:
+        """Tell whether another process has appended to this file since this one last did."""
+        # Opening it again makes a network file system ask its server for the size.
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            now = os.fstat(file.fileno())
+            return os.path.samestat(now, os.fstat(self._file.fileno())) and now.st_size > self.size
+        return False
 
     def sync(self) -> None:
         with writing(self.path):

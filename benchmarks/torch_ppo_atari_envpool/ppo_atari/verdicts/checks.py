@@ -64,7 +64,8 @@ def _check_cpus(row: Measurement) -> Iterator[Finding]:
 
 
 def _check_for_stalls(row: Measurement) -> Iterator[Finding]:
-    seconds = [iteration.seconds for iteration in row.iterations]
+    # Saving a checkpoint on slow storage is work that was asked for.
+    seconds = [iteration.seconds - iteration.checkpoint_seconds for iteration in row.iterations]
     if not seconds:
         return
     typical = median_low(seconds)

@@ -208,7 +208,7 @@ def _file_of(name: str) -> Path | None:
 def _checked_workload(file: Path, typed: list[str]) -> str:
     """Return the workload's name. What every job would refuse is refused here."""
     workload = find_workload(file, None)
-    config = Config(**override(workload.flags, command_line.read(Config, typed)))
+    config = Config(**override(workload.flags, command_line.read(Config, typed))).with_defaults()
     resolve_game(config.env_id, quiet=True)
     if workload.machines > 1 or config.output_dir or config.resume:
         raise Refused(

@@ -1,6 +1,7 @@
 """Measuring a grid of env counts and CPU budgets, with an output folder for each run of a point."""
 
 import itertools
+import logging
 import os
 import signal
 import subprocess
@@ -44,6 +45,8 @@ from ppo_atari.util.records import Range
 from ppo_atari.util.text import ProgressBar
 from ppo_atari.verdicts.checks import check_run
 from ppo_atari.verdicts.policy import BUSY_CPUS, DISTURBANCES, Verdict
+
+log = logging.getLogger(__name__)
 
 _LENGTH = {"num_iterations": 13}
 # A workload's own, which a point has no use for.
@@ -96,7 +99,7 @@ def run(words: Sequence[str]) -> None:
         raise Refused(f"{flag(name)} does not apply to a sweep: drop it")
     if options.network_width:
         given = {"network": "resnet"} | given | {"network_width": max(options.network_width)}
-    config = Config(**given)
+    config = Config(**given).with_defaults()
     resolve_game(config.env_id)
     if options.network_width:
         del given["network_width"]
@@ -144,7 +147,7 @@ class _Runner:
     share: CpuBudget
 
     def measure(self, point: Point, sweep_folder: Path, stop: StopRequest) -> None:
-        """Adds a run to the point. A signal leaves it as it was."""
+        """Add a run to the point. A signal leaves it as it was, and a failure keeps its runs."""
         stem = f"envs{point.num_envs}-cpus{point.cpus}"
         stem += f"-width{point.network_width}" if point.network_width else ""
         names = (stem if attempt == 1 else f"{stem}.{attempt}" for attempt in itertools.count(1))
@@ -161,10 +164,14 @@ class _Runner:
         if status - 128 in STOP_SIGNALS:  # The point was not at fault.
             raise Interrupted(status - 128)
         point.cores = len({cpu.core for cpu in chosen})
-        kept = [] if status else point.folders
-        point.folder, *point.repeats = [*kept, folder.name]
-        point.status, point.error = ("failed", cause) if status else ("ok", None)
-        point.steps_per_second = None
+        if status == 0:
+            point.keep_only([*point.folders, folder.name])
+        elif point.folders:
+            log.warning("a repeat of %s failed, and its other runs are kept: %s", point, cause)
+        else:
+            point.status = "failed"
+            point.error = cause
+            point.folder = folder.name
 
 
 def train_afresh(
@@ -200,10 +207,7 @@ def _measure(found: Sweep, runner: _Runner, folder: LockedFolder) -> None:
             for finding in check_run(row):
                 if finding.verdict == Verdict.FAIL or finding.kind in BUSY_CPUS | DISTURBANCES:
                     to_repeat.add(row.run.name)
-        kept = [name for name in point.folders if name not in to_repeat]
-        if not kept:
-            point.status, point.error, point.steps_per_second = "waiting", None, None
-        point.folder, point.repeats = next(iter(kept), None), kept[1:]
+        point.keep_only([name for name in point.folders if name not in to_repeat])
     turns = list(itertools.product(range(1, found.repeat + 1), found.points))
     with stop_on_signals() as stop, closing(ProgressBar("run", len(turns), sys.stderr)) as bar:
         bar.say(f"Writing to {folder.path}. If this is interrupted, the same command continues it.")
@@ -267,6 +271,8 @@ def _with_stored(asked: Sweep, folder: Path) -> Sweep:
             f"--output-dir {folder} holds a sweep with other flags ({' '.join(stored.flags)}): "
             "give those, or choose another folder"
         )
+    for point in stored.points:
+        _drop_damaged_runs(point, folder)
     here = describe_machine()
     for row in (row for point in stored.points for row in rows_of(point, folder)):
         if (row.host, row.result.machine.cpu) != (here.hostname, here.cpu):
@@ -277,3 +283,12 @@ def _with_stored(asked: Sweep, folder: Path) -> Sweep:
     by_place = {point.place: point for point in [*asked.points, *stored.points]}
     points = [by_place[place] for place in sorted(by_place)]
     return replace(stored, points=points, repeat=max(stored.repeat, asked.repeat))
+
+
+def _drop_damaged_runs(point: Point, folder: Path) -> None:
+    """Forget the point's runs that cannot be read, so that they are measured again."""
+    for name in point.folders:
+        try:
+            rows_of(replace(point, folder=name, repeats=[]), folder)
+        except Refused:
+            point.keep_only([other for other in point.folders if other != name])

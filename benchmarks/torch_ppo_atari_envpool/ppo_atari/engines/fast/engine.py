@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ppo_atari.algorithms.base import Targets, Trajectory
 from ppo_atari.algorithms.optimisers import OptimiserState
-from ppo_atari.config import Config, ResolvedConfig
+from ppo_atari.config import ResolvedConfig, RunConfig
 from ppo_atari.config.config import BatchShape
 from ppo_atari.engines.base import (
     Engine,
@@ -173,7 +173,7 @@ class FastEngine(Engine):
 
     @staticmethod
     def bytes_needed(
-        config: Config, batch: BatchShape, spaces: Spaces, costs: Costs, device: torch.device
+        config: RunConfig, batch: BatchShape, spaces: Spaces, costs: Costs, device: torch.device
     ) -> int:
         rollout = rollout_bytes(config, batch, math.prod(spaces.frame_shape))
         if is_accelerator(device) or config.compile:

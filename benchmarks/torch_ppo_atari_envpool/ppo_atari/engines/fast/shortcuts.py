@@ -19,7 +19,7 @@ from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 from ppo_atari.algorithms.base import Algorithm, log_prob
 from ppo_atari.algorithms.optimisers import Adam, Optimiser, PlainOptimiser, RmsProp, clip_divisor
 from ppo_atari.algorithms.ppo import Ppo, PpoTargets
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
@@ -57,7 +57,7 @@ def output_gradient_of(algorithm: Algorithm[Any], actions: int) -> OutputGradien
     return algorithm.output_gradient
 
 
-def ppo_output_gradient(config: Config, outputs: Tensor, packed: Tensor) -> Tensor:
+def ppo_output_gradient(config: RunConfig, outputs: Tensor, packed: Tensor) -> Tensor:
     """It makes far fewer kernel calls than autograd does, and a GPU waits for each."""
     rows = PpoTargets(*packed.split(1, dim=1))
     log_probs, value = outputs[:, :-1].log_softmax(1), outputs[:, -1:]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo_atari.algorithms.base import Trajectory
-from ppo_atari.config import Config
+from ppo_atari.config import RunConfig
 from ppo_atari.engines.base import Overlap, RolloutTimes
 from ppo_atari.errors import RunFailed
 from ppo_atari.runtime.device import URGENT, DeviceSpan, synchronize
@@ -24,7 +24,7 @@ InPlaceStep = Callable[..., object]
 _WARMUP_CALLS = 3
 
 
-def compiled_if_asked(function: Callable[P, T], config: Config) -> Callable[P, T]:
+def compiled_if_asked(function: Callable[P, T], config: RunConfig) -> Callable[P, T]:
     return torch.compile(function, fullgraph=True, dynamic=False) if config.compile else function
 
 
@@ -32,7 +32,7 @@ def prepared(
     step: InPlaceStep,
     example: Sequence[Tensor],
     changed: Sequence[Tensor],
-    config: Config,
+    config: RunConfig,
     priority: int = 0,
 ) -> InPlaceStep:
     """`step`, with its compiling done, and captured if asked. `changed` is left as it was.

@@ -1,0 +1,132 @@
+"""The flags that a caller gave to `train`, on the command line or through the API."""
+
+from dataclasses import InitVar, dataclass
+from pathlib import Path
+from typing import Any
+
+from ppo_atari.config.config import ResolvedConfig, RunConfig
+from ppo_atari.config.flags import TrainingFlags, default_values, flags_lacked_by
+from ppo_atari.config.options import Options, describe, flag
+from ppo_atari.errors import Refused
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Options):
+    """The flags of a training run. One that is left out is None.
+
+    It then takes the algorithm's published value, or in a resume its stored value. A result's
+    `config` has the values that ran. `ppo-atari train --help` describes each flag.
+    """
+
+    env_id: str | None = None
+    network: str | None = None
+    network_width: int | None = None
+    algorithm: str | None = None
+    overlap: bool | None = None
+    num_envs: int | None = None
+    envs_per_cpu: int | None = None
+    num_steps: int | None = None
+    num_minibatches: int | None = None
+    minibatch_size: int | None = None
+    update_epochs: int | None = None
+    precision: str | None = None
+    max_episode_steps: int | None = None
+    seed: int | None = None
+
+    repeat_action_probability: float | None = None
+    full_action_space: bool | None = None
+    episodic_life: bool | None = None
+    noop_max: int | None = None
+
+    total_timesteps: int | None = None
+    num_iterations: int | None = None
+    warmup_iterations: int | None = None
+    max_seconds: float | None = None
+    target_return: float | None = None
+
+    learning_rate: float | None = None
+    anneal_lr: bool | None = None
+    gamma: float | None = None
+    gae_lambda: float | None = None
+    norm_adv: bool | None = None
+    clip_coef: float | None = None
+    clip_vloss: bool | None = None
+    ent_coef: float | None = None
+    vf_coef: float | None = None
+    max_grad_norm: float | None = None
+    target_kl: float | None = None
+
+    engine: str | None = None
+    device: str | None = None
+    cuda: bool | None = None
+    cpus: int | None = None
+    compile: bool | None = None
+    cudagraphs: bool | None = None
+    torch_deterministic: bool | None = None
+    env_pools: int | None = None
+    self_check: bool | None = None
+    probe: bool | None = None
+    peer_timeout: float | None = None
+
+    exp_name: str | None = None
+    output_dir: Path | None = None
+    checkpoint_every: int | None = None
+    resume: Path | None = None
+    auto_resume: bool | None = None
+    capture_video: bool | None = None
+    track: bool | None = None
+    wandb_project_name: str | None = None
+    wandb_entity: str | None = None
+
+    batch_size: InitVar[int | None] = None
+    """This is no flag. A result's `config` has it, so it is accepted if it is right."""
+
+    def __post_init__(self, batch_size: int | None) -> None:
+        options = describe(Config)
+        for name, value in self.given.items():
+            object.__setattr__(self, name, options[name].checked(value))
+        if batch_size is not None and batch_size != (self.num_envs or 0) * (self.num_steps or 0):
+            raise Refused(f"batch_size {batch_size} is derived, as num_envs x num_steps: drop it")
+        if self.resume:  # What it leaves out is known only when the checkpoint has been read.
+            return
+        if self.auto_resume and not self.output_dir:
+            raise Refused("--auto-resume needs the same folder at each start: give --output-dir")
+        self.with_defaults()
+
+    @classmethod
+    def declaration(cls) -> type[Options]:
+        return TrainingFlags
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def with_defaults(self) -> RunConfig:
+        """Return the flags of a new run, in which those that were left out have their defaults."""
+        defaults = default_values(self.algorithm or TrainingFlags.algorithm)
+        config = RunConfig(**defaults | self.given)
+        self.refuse_ignored_flags(config)
+        return config
+
+    def resolved(self, cpu_budget: int, accelerated: bool, world_size: int) -> ResolvedConfig:
+        """Return the flags of a new run on such a machine, with every count filled in."""
+        return self.with_defaults().resolved(cpu_budget, accelerated, world_size)
+
+    def refuse_ignored_flags(self, config: RunConfig) -> None:
+        """Refuse any flag that was given, and would have no effect on the run of `config`."""
+        given = self.given
+        if self.minibatch_size and self.num_minibatches:
+            # A result's `config` has both, and there they say the same.
+            shape = config.shape_for(config.num_envs) if config.num_envs else None
+            if shape is None or shape.minibatch_size != self.minibatch_size:
+                raise Refused(
+                    f"--minibatch-size {self.minibatch_size} and --num-minibatches "
+                    f"{self.num_minibatches} both say how to cut the batch: drop one of them"
+                )
+            del given["minibatch_size"]
+        lacked = [flag(name) for name in flags_lacked_by(config.algorithm) if name in given]
+        if lacked:
+            raise Refused(
+                f"{', '.join(lacked)}: only PPO has this, and not --algorithm {config.algorithm}; "
+                "drop it"
+            )

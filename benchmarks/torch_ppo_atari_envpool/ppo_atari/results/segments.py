@@ -1,0 +1,198 @@
+"""A run as its parts make it: which rates belong together, and the content of result.json.
+
+A segment is a row of parts that ran under the same conditions, so that their rates are averaged.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ppo_atari.results.output_folder import LoggedIteration, read_iterations, read_result
+from ppo_atari.results.parts import Part, in_effect, outcome_of, read_parts
+from ppo_atari.results.records import (
+    PARTS_FILE,
+    Contention,
+    EarlierRates,
+    GpuHealth,
+    SelfCheckOutcome,
+    StoredResult,
+    Target,
+    merged_checks,
+)
+
+
+class Segment(NamedTuple):
+    result: StoredResult
+    """Its labels and findings are those of its own parts."""
+    variables: dict[str, str | None] | None
+    """The workload's `env:`. None in a folder of a release that did not store it."""
+    iterations: list[LoggedIteration]
+    """The measured ones, without the warm-up."""
+
+
+def read_segments(folder: Path) -> list[Segment]:
+    """Return a folder's segments, oldest first. The last has the run's rate and its ending."""
+    logged = read_iterations(folder)
+    parts = in_effect(read_parts(folder)) if (folder / PARTS_FILE).exists() else []
+    if parts:
+        return split_into_segments(parts, logged)
+    stored = read_result(folder)
+    measured = [line for line in logged if not line.warmup]
+    if stored.earlier_rates:
+        measured = [line for line in measured if line.iteration > stored.last_set_aside]
+    return [Segment(stored, None, measured)]
+
+
+def split_into_segments(parts: Sequence[Part], logged: Sequence[LoggedIteration]) -> list[Segment]:
+    """Group these parts, and give each group its iterations and the rates that came before it."""
+    groups = _grouped_by_conditions(parts)
+    starts = [min(part.after_iteration for part in group) for group in groups]
+    # A resume goes back to its checkpoint, and so replaces all that was logged after that.
+    final_end = math.inf if parts[-1].status == "running" else parts[-1].counters.iterations
+    ends = [min(starts[index + 1 :], default=final_end) for index in range(len(groups))]
+
+    measured = [line for line in logged if not line.warmup]
+    numbers = [line.iteration for line in measured]
+    # The first part may stand for an old result.json, whose own earlier parts are not stored.
+    inherited = parts[0].earlier_rates
+    earlier_rates = [rates for rates in inherited if rates.last_iteration <= min(starts)]
+    lengths: set[int] = set()
+    segments = []
+    for group, start, end in zip(groups, starts, ends, strict=True):
+        iterations = measured[bisect_right(numbers, start) : bisect_right(numbers, end)]
+        lengths |= lengths_of(group)
+        labelled = _last_that_trains(group)
+        result = result_of(group, earlier_rates)
+        result.earlier_lengths = _shorter_lengths(lengths, labelled)
+        segments.append(Segment(result, labelled.variables, iterations))
+        if iterations and group is not groups[-1]:
+            earlier_rates.append(_set_aside(iterations, int(end), labelled))
+    return segments
+
+
+def result_of(parts: Sequence[Part], earlier_rates: Sequence[EarlierRates] = ()) -> StoredResult:
+    """Return the view of these parts: the last one's ending, and the worst of their findings.
+
+    Its labels, such as the flags and the machine, are those under which the rate was measured.
+    """
+    last = parts[-1]
+    counters = last.counters
+    labelled = _last_that_trains(parts)
+    result = replace(
+        StoredResult(**outcome_of(labelled)),
+        started_at=parts[0].started_at,
+        status=last.status,
+        error=last.error,
+        diverged=any(part.diverged for part in parts),
+        steps=counters.steps,
+        seconds=counters.seconds,
+        rates=counters.rates,
+        steps_per_second=counters.steps_per_second,
+        recent_return=counters.recent_return,
+        earlier_rates=list(earlier_rates),
+        earlier_lengths=_shorter_lengths(lengths_of(parts), labelled),
+        self_check=_all_checks(parts, labelled),
+        gpus=_worst_health(parts, labelled),
+    )
+    score = labelled.config.get("target_return")
+    if score is not None:
+        is_reached = counters.target_steps is not None
+        result.target = Target(score, is_reached, counters.target_steps, counters.target_seconds)
+
+    last_segment = _grouped_by_conditions(parts)[-1]
+    for part in last_segment:
+        result.limit = part.limit or result.limit
+        result.energy = part.energy or result.energy
+    result.contention = _worst_contention(last_segment)
+    return result
+
+
+def lengths_of(parts: Sequence[Part]) -> set[int]:
+    """Return the lengths, in steps, that the run has had under these parts."""
+    lengths = set()
+    for part in parts:
+        lengths.update(part.earlier_lengths)
+        if part.has_trained:
+            lengths.add(_length_of(part))
+    return lengths
+
+
+def _length_of(part: Part) -> int:
+    steps = part.config.get("total_timesteps")
+    return int(steps) if isinstance(steps, int | float) and math.isfinite(steps) else 0
+
+
+def _shorter_lengths(lengths: set[int], labelled: Part) -> list[int]:
+    return sorted(steps for steps in lengths if steps < _length_of(labelled))
+
+
+def _grouped_by_conditions(parts: Sequence[Part]) -> list[list[Part]]:
+    groups = [[parts[0]]]
+    for part in parts[1:]:
+        if part.trains and part.conditions != groups[-1][0].conditions:
+            groups.append([])
+        groups[-1].append(part)
+    return groups
+
+
+def _last_that_trains(parts: Sequence[Part]) -> Part:
+    training = [part for part in parts if part.trains]
+    return training[-1] if training else parts[-1]
+
+
+def _set_aside(iterations: Sequence[LoggedIteration], end: int, labelled: Part) -> EarlierRates:
+    steps = sum(line.steps for line in iterations)
+    seconds = sum(line.seconds for line in iterations)
+    return EarlierRates(end, len(iterations), steps / seconds, labelled.conditions)
+
+
+def _worst_contention(parts: Sequence[Part]) -> Contention | None:
+    readings = [part.contention for part in parts if part.contention]
+    if not readings:
+        return None
+    worst = {}
+    for field in fields(Contention):
+        worst[field.name] = max(getattr(reading, field.name) for reading in readings)
+    return Contention(**worst)
+
+
+def _all_checks(parts: Sequence[Part], labelled: Part) -> SelfCheckOutcome | None:
+    checks = []
+    moments: list[str] = []
+    for part in parts:
+        if part.self_check is None:
+            continue
+        checks.append(part.self_check)
+        # A check after an earlier part's training says nothing of what was trained since.
+        if part.number >= labelled.number:
+            moments += [moment for moment in part.self_check.checked if moment not in moments]
+    return merged_checks(checks, moments or ["before"])
+
+
+def _worst_health(parts: Sequence[Part], labelled: Part) -> list[GpuHealth]:
+    """Return the GPUs of the rates, and then any other that had a fault while it trained."""
+    current_uuids = [gpu.uuid for gpu in labelled.gpus]
+    readings_by_uuid: dict[str, list[GpuHealth]] = {uuid: [] for uuid in current_uuids}
+    for part in parts:
+        for gpu in part.gpus:
+            readings_by_uuid.setdefault(gpu.uuid, []).append(gpu)
+
+    gpus = []
+    for uuid, readings in readings_by_uuid.items():
+        worst = max(reversed(readings), key=lambda gpu: (gpu.throttled, len(gpu.faults)))
+        worst = replace(
+            worst,
+            corrected_ecc_errors=_total(gpu.corrected_ecc_errors for gpu in readings),
+            uncorrected_ecc_errors=_total(gpu.uncorrected_ecc_errors for gpu in readings),
+        )
+        if uuid in current_uuids or worst.throttled or worst.faults:
+            gpus.append(worst)
+    return gpus
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
