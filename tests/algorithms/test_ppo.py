@@ -11,7 +11,7 @@ from ppo_atari.algorithms import ppo
 from ppo_atari.algorithms.base import PADDING, explained_variance, log_prob
 from ppo_atari.algorithms.ppo import Ppo, PpoTargets
 from ppo_atari.config import Config
-from ppo_atari.engines.fast.shortcuts import ppo_output_gradient
+from ppo_atari.engines.fast.hand_written import ppo_output_gradient
 from toys import Steady, cues, vector
 
 NUMBERS = st.floats(-10, 10)

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ import ppo_atari
 from ppo_atari.config import Config
 from ppo_atari.envs.vector import VectorEnvFactory
 from ppo_atari.errors import Refused
-from support import SHORT, lines_in
+from support import ROOT, SHORT, lines_in
 from toys import LEARNS_CUES, Cue, cues, vector
 
 
@@ -35,23 +36,16 @@ def test_other_spaces_are_refused_by_name(name, space):
         ppo_atari.train(envs=vector(env))
 
 
-def test_ale_pys_vector_env():
+def test_ale_pys_vector_env(caplog):
     ale = pytest.importorskip("ale_py.vector_env")
     envs = ale.AtariVectorEnv("breakout", num_envs=2, max_num_frames_per_episode=120)
     result = ppo_atari.train(Config(**SHORT | {"num_steps": 24}), envs=envs)
     games = lines_in(result.output_dir, "episodes.jsonl")
+    assert "reward_clipping=False" in caplog.text
     assert len(games) >= 4
     assert all(game["truncated"] and 15 <= game["length"] <= 30 for game in games)
     with pytest.raises(Refused, match="(?i)same_?step"):  # noqa: RUF043
         ppo_atari.train(envs=ale.AtariVectorEnv("pong", 1, autoreset_mode=AutoresetMode.SAME_STEP))
-
-
-class Scalars(gym.Wrapper):
-    """TorchRL gives arrays of one element, which Gymnasium's vector envs cannot store."""
-
-    def step(self, action):
-        observation, *outcome, info = self.env.step(action)
-        return observation, *(np.asarray(value).item() for value in outcome), info
 
 
 def test_a_torchrl_env_exposed_through_gymnasium_is_learned():
@@ -60,8 +54,10 @@ def test_a_torchrl_env_exposed_through_gymnasium_is_learned():
     def make():
         return torchrl.GymWrapper(Cue(), categorical_action_encoding=True)
 
-    torchrl.EnvBase.register_gym("TorchRLCue-v0", entry_point=make, to_numpy=True)
-    envs = vector(*(Scalars(gym.make("TorchRLCue-v0", disable_env_checker=True)) for _ in range(8)))
+    manual = (ROOT / "docs/training.md").read_text()
+    names = {"make_torchrl_env": make}
+    exec(re.search(r"A TorchRL env.*?```py\n(.*?)```", manual, re.S)[1], names)
+    envs = names["envs"]
     assert ppo_atari.train(Config(**LEARNS_CUES), envs=envs).recent_return > 9
 
 

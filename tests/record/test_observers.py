@@ -7,6 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cutting import cut_short
+from ppo_atari.algorithms.ppo import Ppo
 from ppo_atari.util.text import ProgressBar
 from support import SHORT, lines_in, words
 
@@ -27,6 +28,13 @@ def test_tensorboard_reads_cleanrls_tags(run):
     assert [(event.step, event.value) for event in events.Scalars("losses/value_loss")] == [
         (line["total_steps"], pytest.approx(line["value_loss"])) for line in lines_in("out")
     ]
+
+
+def test_an_algorithms_own_statistic_is_plotted(run, monkeypatch):
+    monkeypatch.setattr(Ppo, "statistics", lambda _, batch, __: {"live": batch.weight.mean()})
+    run("train", *words(SHORT, output_dir="out"))
+    plotted = [event.value for event in EventAccumulator("out").Reload().Scalars("losses/live")]
+    assert plotted == [line["live"] for line in lines_in("out")]
 
 
 def test_a_tensorboard_that_stays_open_follows_a_run_that_went_back_to_its_checkpoint(run):

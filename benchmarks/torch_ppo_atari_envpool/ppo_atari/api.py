@@ -135,12 +135,12 @@ def _refuse_other_envs_or_network(
     """Keep a finished run's result from standing for envs or a network that it never had."""
     from ppo_atari.networks import find_architecture
 
-    own_envs = envs.describe() if envs else None
-    own_network = None
+    architecture = None
     if network and folder.checkpoint:
-        spaces = folder.checkpoint.spaces
-        own_network = find_architecture(folder.config, spaces, network).describe()
-    folder.refuse_other_envs_or_network(own_envs, own_network)
+        architecture = find_architecture(folder.config, folder.checkpoint.spaces, network)
+    objection = folder.objection_to(envs, architecture)
+    if objection:
+        raise Refused(objection)
 
 
 def _for_custom_envs(config: Config, envs: "VectorEnv[Any, Any, Any]") -> Config:

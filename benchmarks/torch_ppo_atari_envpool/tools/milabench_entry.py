@@ -110,9 +110,7 @@ def flags_that_run(own_flags: Sequence[str]) -> list[str]:
 
 
 def named_for_its_flags(entry: Entry, own_flags: Sequence[str], has_gpus: bool) -> dict[str, Any]:
-    """If `make ARGS=...` changes the workload, it has another name and no weight in the Score."""
-    if not _typed_flags():
-        return dict(entry)
+    """A workload that `make ARGS=...` or an edit has changed gets another name, and no weight."""
     told = protocol["LauncherInfo"](
         gpu_assigned=has_gpus, typed_flags=_typed_flags(), workload_flags=list(own_flags)
     )

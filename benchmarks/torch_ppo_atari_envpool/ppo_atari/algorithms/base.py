@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ppo_atari.algorithms.optimisers import Optimiser
 from ppo_atari.config import ResolvedConfig, RunConfig
+from ppo_atari.definitions.patches import remember_definitions
 
 # One rollout, as a value that an actor fills and a learner reads.
 
@@ -117,7 +118,7 @@ class Algorithm(ABC, Generic[TargetsT]):
 
     @abstractmethod
     def statistics(self, batch: TargetsT, sum_over_ranks: SumOverRanks) -> dict[str, Tensor]:
-        """Figures of the whole rollout, which are logged beside the losses."""
+        """Return figures of the whole rollout, which are logged and plotted beside the losses."""
 
     @abstractmethod
     def check_targets(
@@ -157,3 +158,6 @@ def explained_variance(
     sums, squares = sum_over_ranks((torch.stack([series, series.square()]) * weight).sum(-1))
     spread, unexplained, _ = squares - sums.square() / sums[2].clamp(min=1)
     return torch.where(spread > 1e-8, 1 - unexplained / spread, 0)
+
+
+remember_definitions(__name__)

@@ -27,6 +27,7 @@ from ppo_atari.algorithms.base import (
 )
 from ppo_atari.algorithms.optimisers import RmsProp
 from ppo_atari.config import ResolvedConfig
+from ppo_atari.definitions.patches import remember_definitions
 
 _ROUNDING = 0.01  # A log-ratio below this is not logged as clipped.
 _LARGEST_LOG_RATIO = 20.0  # So that a logged figure cannot overflow, and fail the run.
@@ -185,3 +186,6 @@ def _discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
 def _later(column: Tensor, steps: int) -> Tensor:
     """Each row's value from so many steps on, or 0 past the end."""
     return functional.pad(column[..., steps:], (0, steps))
+
+
+remember_definitions(__name__)

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ppo_atari.definitions.patches import remember_definitions
 from ppo_atari.errors import Refused
 
 # A dead unit's moments decay for ever, and many CPUs are far slower on numbers below 1e-38. One
 # above this bound stays clear of those for so many steps, and one below it cannot move a weight.
-_NEGLIGIBLE, _STEPS_BETWEEN_FLUSHES = 1e-30, 64
+_NEGLIGIBLE = 1e-30
+_STEPS_BETWEEN_FLUSHES = 64
 NORM_EPSILON = 1e-6  # torch adds it to the norm by which it clips.
 
 
@@ -107,3 +109,6 @@ def flush_if_due(moments: Iterable[Tensor], steps_left: int) -> None:
 def clip_divisor(gradient_norm: Tensor, max_norm: float) -> Tensor:
     """What clipping divides a gradient by, as in torch's `clip_grad_norm_`."""
     return ((gradient_norm + NORM_EPSILON) / max_norm).clamp(min=1)
+
+
+remember_definitions(__name__)

@@ -21,6 +21,7 @@ from ppo_atari.algorithms.base import (
 )
 from ppo_atari.algorithms.optimisers import Adam
 from ppo_atari.config import RunConfig
+from ppo_atari.definitions.patches import remember_definitions
 
 _WIDE_CLIP = 0.3
 
@@ -142,3 +143,6 @@ def advantages(
     for error, carry in zip(errors.unbind()[-2::-1], carried.unbind()[-2::-1], strict=True):
         estimates.append(torch.addcmul(error, carry, estimates[-1]))
     return torch.stack(estimates[::-1])
+
+
+remember_definitions(__name__)

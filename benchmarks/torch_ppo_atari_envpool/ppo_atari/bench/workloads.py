@@ -20,6 +20,7 @@ from ppo_atari.config.flags import (
     flags_marked,
     override,
 )
+from ppo_atari.definitions.shipped import as_workload_changes, source_edits
 from ppo_atari.envs.atari import resolve_game
 from ppo_atari.errors import Refused
 from ppo_atari.host.machine import TUNING_VARIABLES
@@ -178,7 +179,7 @@ def _own_flags(stored: TrainingFlags) -> dict[str, Any]:
 
 def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
     """By flag: the workload's own value, and the one that runs."""
-    if launcher.workload_flags is None or not launcher.typed_flags:
+    if launcher.workload_flags is None:
         return {}
     named: dict[str, Any] = {}
     for name, words in by_flag(launcher.workload_flags).items():
@@ -203,7 +204,8 @@ def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
     if own["target_return"] is not None:  # The time to a score depends on how it is learnt.
         length = () if own["anneal_lr"] else ("total_timesteps", "num_iterations")
         telling += [name for name in flags_marked(Role.LEARNING) if name not in ("seed", *length)]
-    return {name: [own[name], running[name]] for name in telling if own[name] != running[name]}
+    changes = {name: [own[name], running[name]] for name in telling if own[name] != running[name]}
+    return changes | as_workload_changes(source_edits(running["algorithm"], running["network"]))
 
 
 if __name__ == "__main__":  # How benchfile.py asks, since milabench's Python cannot import us.

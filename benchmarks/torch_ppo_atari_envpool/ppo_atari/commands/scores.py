@@ -32,6 +32,7 @@ _OF_THE_RUN = {
     "world_size": "{} ranks",
     "own_envs": "the envs {}",
     "own_network": "the network {}",
+    "definitions": "{}",
     "stopped_at": "stopped at {:,} steps",
     "failed": "failed",
     "lengthened_from": "lengthened from {} steps",

@@ -9,7 +9,7 @@ from ppo_atari.config.flags import Needs, flags_marked
 from ppo_atari.config.options import flag
 from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.engines.fast.engine import FastEngine
-from ppo_atari.engines.fast.shortcuts import obstacle
+from ppo_atari.engines.fast.obstacles import find_obstacle
 from ppo_atari.engines.reference import ReferenceEngine
 from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
@@ -23,12 +23,16 @@ def build_engine(spec: EngineSpec) -> Engine:
     return ENGINES[spec.config.engine](spec)
 
 
-def true_to_the_definitions(config: ResolvedConfig, spaces: Spaces) -> ResolvedConfig:
-    """With the reference engine, if the fast one would train something else than was written."""
-    algorithm = ALGORITHMS[config.algorithm](config)
-    if config.engine != "fast" or not (reason := obstacle(algorithm, spaces.actions)):
+def choose_engine(config: ResolvedConfig, spaces: Spaces) -> ResolvedConfig:
+    """Return the config, with the reference engine if the fast one cannot train its algorithm."""
+    if config.engine != "fast":
         return config
-    if switches := [flag(x) for x in flags_marked(Needs.FAST_ENGINE) if getattr(config, x)]:
-        raise Refused(f"{reason}: use --engine reference, without {' and '.join(switches)}")
-    log.warning("This run uses --engine reference, because %s", reason)
+    algorithm = ALGORITHMS[config.algorithm](config)
+    obstacle = find_obstacle(algorithm, spaces.actions)
+    if obstacle is None:
+        return config
+    switches = [flag(name) for name in flags_marked(Needs.FAST_ENGINE) if getattr(config, name)]
+    if switches:
+        raise Refused(f"{obstacle}: use --engine reference, without {' and '.join(switches)}")
+    log.warning("This run uses --engine reference, because %s", obstacle)
     return replace(config, engine="reference")

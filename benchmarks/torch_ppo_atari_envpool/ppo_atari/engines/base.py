@@ -23,6 +23,7 @@ from ppo_atari.envs.base import EnvFactory, FinishedGame, Pool, Spaces
 from ppo_atari.errors import Diverged
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import Architecture, Costs, Weights
+from ppo_atari.networks.screening import MASKING_ADVICE
 from ppo_atari.runtime.ranks import Ranks
 
 _BOOKKEEPING_BYTES = 500  # For each sample: noise, outputs, targets and its places in minibatches.
@@ -183,10 +184,12 @@ class Engine(ABC):
         loss, *values = torch.stack([means.total(self.config), *named.values()]).cpu().tolist()
         figures = dict(zip(named, values, strict=True))
         if broken := [f"{name} {x}" for name, x in figures.items() if not math.isfinite(x)]:
-            raise Diverged(
-                f"training is no longer finite ({', '.join(broken)}): lower --learning-rate, "
-                "or suspect the hardware if the settings are the usual ones"
+            advice = (
+                "lower --learning-rate, or suspect the hardware if the settings are the usual ones"
             )
+            if not self.architecture.is_shipped:  # Only some frames may make it mask an action.
+                advice += f". An infinite logit also does this: {MASKING_ADVICE}"
+            raise Diverged(f"training is no longer finite ({', '.join(broken)}): {advice}")
         del figures["weights"]
         return Update(loss, figures | {"epochs": len(losses) // self.config.num_minibatches})
 
@@ -197,7 +200,7 @@ def rollout_bytes(config: RunConfig, batch: BatchShape, frame_bytes: int) -> int
 
 
 class Stopwatch:
-    """Gives each stretch of time to the phase that is named at its end."""
+    """Gives each span of time to the phase that is named at its end."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)

@@ -94,7 +94,7 @@ def resolve_game(name: str, quiet: bool = False, sticky: float = 0.0) -> str:
 
     ids = {_plain(env_id.removesuffix("-v5")): env_id for env_id in atari_ids()}
     parts = _NAME.fullmatch(name.strip().lower())
-    game = _plain(parts["game"]) if parts else ""
+    game = plain_game_name(name)
     if parts and game in ids:
         if quiet:
             return ids[game]
@@ -108,6 +108,12 @@ def resolve_game(name: str, quiet: bool = False, sticky: float = 0.0) -> str:
     close = [ids[match] for match in difflib.get_close_matches(game, ids)]
     advice = f"try {' or '.join(close)}" if close else "give one such as Breakout-v5 or Pong-v5"
     raise Refused(f"--env-id {name!r} is not an Atari game that envpool knows: {advice}")
+
+
+def plain_game_name(name: str) -> str:
+    """Return the same text for every spelling of a game, such as ALE/MsPacman-v5 and ms_pacman."""
+    parts = _NAME.fullmatch(name.strip().lower())
+    return _plain(parts["game"]) if parts else ""
 
 
 def _plain(game: str) -> str:

@@ -116,8 +116,12 @@ class EnvFactory(ABC):
     """The number of envs, if they exist already and so can be opened only as one pool."""
 
     def describe(self) -> str | None:
-        """What tells a caller's own envs from others."""
+        """Return the text by which a run tells a caller's own envs from others."""
         return None
+
+    def could_be(self, description: str | None) -> bool:
+        """Return False if a run that stored this description had other envs."""
+        return True
 
     @abstractmethod
     def open(self, envs: slice, seeds: Sequence[int], threads: int) -> Pool:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 from ppo_atari.config import RunConfig
+from ppo_atari.definitions.shipped import is_shipped
 from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
-from ppo_atari.networks.base import Architecture, NetworkFactory
+from ppo_atari.networks.base import Architecture, NetworkFactory, constructor_of
 from ppo_atari.networks.models import NatureCnn, ResNet
 from ppo_atari.networks.screening import screened
 
@@ -19,10 +20,14 @@ NETWORKS: dict[str, Callable[[RunConfig], NetworkFactory]] = {
 def find_architecture(
     config: RunConfig, spaces: Spaces, custom: NetworkFactory | None = None
 ) -> Architecture:
+    """Return the run's network. Any but a shipped one is screened first."""
     if custom is not None:
-        return screened(custom, spaces)
+        return screened(Architecture(custom, spaces, is_custom=True))
     if config.network not in NETWORKS:
         raise Refused(
             f"--network {config.network} is a caller's own: pass network= to the Python API"
         )
-    return Architecture(NETWORKS[config.network](config), spaces)
+    factory = NETWORKS[config.network](config)
+    if is_shipped(constructor_of(factory)):
+        return Architecture(factory, spaces, is_shipped=True)
+    return screened(Architecture(factory, spaces))

@@ -2,11 +2,10 @@
 
 import copy
 import threading
-import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from ppo_atari.definitions.patches import remember_definitions
 from ppo_atari.envs.base import Spaces
+from ppo_atari.networks.description import describe_network, is_network_described_by
 
 NetworkFactory = Callable[[tuple[int, int, int], int], nn.Module]
 """From a frame's shape and the number of actions, to a module.
@@ -35,6 +36,9 @@ class Architecture:
     factory: NetworkFactory
     spaces: Spaces
     is_custom: bool = False
+    """True for a factory that a caller passed to the API."""
+    is_shipped: bool = False
+    """True for one of our networks, unedited. Nothing is assumed about any other."""
     takes_channels_last: bool = True
     """False for a module that works only on contiguous tensors, as `view` does."""
 
@@ -43,39 +47,46 @@ class Architecture:
         return count_costs(self)
 
     def initial(self, seed: int) -> nn.Module:
-        """torch's global generator is left as it was."""
+        """Build the network with its first weights. torch's generator is left as it was."""
         with _global_generator, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             network = self.factory(self.spaces.frame_shape, self.spaces.actions)
-        # A caller's factory may give the same module each time.
-        return (
-            copy.deepcopy(network).cpu()
-            if self.is_custom and isinstance(network, nn.Module)
-            else network
-        )
+        if self.is_shipped or not isinstance(network, nn.Module):
+            return network
+        return copy.deepcopy(network).cpu()  # A factory may give the same module each time.
 
     def skeleton(self) -> nn.Module:
-        """For its shapes. One of ours is on the meta device, where it takes no time to build."""
-        if self.is_custom:
+        """Build the network for its shapes. A shipped one is on the meta device, to save time."""
+        if not self.is_shipped:
             return self.initial(seed=0)
         with _global_generator, torch.device("meta"):
             return self.factory(self.spaces.frame_shape, self.spaces.actions)
 
     def describe(self) -> str | None:
-        """What tells a caller's own from another: its class, its layers and what it calls."""
+        """Return the text by which a run tells a caller's own network from another."""
         if not self.is_custom:
             return None
-        network = self.skeleton()
-        calls = getattr(getattr(network.forward, "__code__", None), "co_names", ())
-        return f"{type(network).__name__} {zlib.crc32(f'{network}{calls}'.encode()):08x}"
+        return describe_network(self.skeleton(), self.spaces)
+
+    def could_be(self, description: str | None) -> bool:
+        """Return False if a run that stored this description had another network."""
+        if description is None or not self.is_custom:
+            return True
+        return is_network_described_by(description, self.skeleton(), self.spaces)
 
     def with_weights(self, weights: Weights) -> nn.Module:
         network = self.skeleton()
-        if self.is_custom:  # Assigning would untie parameters that it shares between layers.
+        if self.is_shipped:
+            copies = {name: weight.clone() for name, weight in weights.items()}
+            network.load_state_dict(copies, assign=True)
+        else:  # Assigning would untie parameters that it shares between layers.
             network.load_state_dict(weights)
-        else:
-            network.load_state_dict({name: w.clone() for name, w in weights.items()}, assign=True)
         return network
+
+
+def constructor_of(factory: NetworkFactory) -> object:
+    """Return the class or function that a factory calls, without the settings bound to it."""
+    return factory.func if isinstance(factory, partial) else factory
 
 
 def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
@@ -123,7 +134,7 @@ class Costs(NamedTuple):
 def count_costs(architecture: Architecture) -> Costs:
     """On the CPU: the meta device's kernels take longer to load than one frame takes."""
     network = architecture.skeleton()
-    if not architecture.is_custom:
+    if architecture.is_shipped:
         network.to_empty(device="cpu")
         for tensor in network.state_dict().values():
             tensor.zero_()
@@ -160,3 +171,6 @@ class _FlopCounter(TorchDispatchMode):
         if formula := flop_registry.get(op.overloadpacket):
             self.flops += formula(*args, **kwargs or {}, out_val=result)
         return result
+
+
+remember_definitions(__name__)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ppo_atari.definitions.patches import remember_definitions
+
 HIDDEN = 512
 # Filters, kernel side and stride.
 CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -114,3 +116,6 @@ def heads_in_float32(
     with torch.autocast(features.device.type, enabled=False) if is_autocast else nullcontext():
         features = features.float()
         return policy(features), value(features).squeeze(-1)
+
+
+remember_definitions(__name__)

@@ -202,7 +202,7 @@ def _check_shapes(
 
     for name in [*expected, *found]:
         if kind(found, name) != kind(expected, name):
-            cause = "is for another network" if architecture.is_custom else "is damaged"
+            cause = "is damaged" if architecture.is_shipped else "is for another network"
             raise Refused(f"{path} {cause}: its tensors don't fit the network, first at {name!r}")
 
 

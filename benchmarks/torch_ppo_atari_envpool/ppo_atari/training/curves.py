@@ -14,15 +14,7 @@ from ppo_atari.results.records import Iteration
 from ppo_atari.training.state import RunState
 from ppo_atari.util import extras
 
-_LOSS_TAGS = {
-    "value_loss": "losses/value_loss",
-    "policy_loss": "losses/policy_loss",
-    "entropy": "losses/entropy",
-    "old_approx_kl": "losses/old_approx_kl",
-    "approx_kl": "losses/approx_kl",
-    "clip_fraction": "losses/clipfrac",
-    "explained_variance": "losses/explained_variance",
-}
+_CLEANRLS_NAMES = {"clip_fraction": "clipfrac"}
 
 
 def scalars(iteration: Iteration) -> Iterator[tuple[int, dict[str, float]]]:
@@ -32,7 +24,10 @@ def scalars(iteration: Iteration) -> Iterator[tuple[int, dict[str, float]]]:
             game.step,
             {"charts/episodic_return": game.score, "charts/episodic_length": game.length},
         )
-    values = {_LOSS_TAGS[name]: x for name, x in iteration.losses.items() if name in _LOSS_TAGS}
+    values = {}
+    for name, value in iteration.losses.items():
+        if name != "epochs":  # The loop counts these. All the rest comes from the algorithm.
+            values[f"losses/{_CLEANRLS_NAMES.get(name, name)}"] = value
     values["charts/learning_rate"] = iteration.learning_rate
     if not iteration.warmup:
         values["charts/SPS"] = iteration.steps_per_second

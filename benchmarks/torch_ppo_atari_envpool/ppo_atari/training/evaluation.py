@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ppo_atari.config import RunConfig
-from ppo_atari.config.config import FRAMES_PER_STEP, EvalConfig
+from ppo_atari.config.config import CUSTOM_ENVS, FRAMES_PER_STEP, EvalConfig
 from ppo_atari.config.flags import PROTOCOL
 from ppo_atari.envs.atari import AtariFactory, AtariPool, find_envs
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Frames, Pool
+from ppo_atari.envs.description import could_be_the_same_game, describe_atari_game
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
-from ppo_atari.networks.base import NetworkFactory, forward
+from ppo_atari.networks.base import Architecture, NetworkFactory, forward
 from ppo_atari.results.human_scores import Evaluation
-from ppo_atari.results.records import CHECKPOINT_FILE, MODEL_FILE
+from ppo_atari.results.output_folder import read_result
+from ppo_atari.results.records import CHECKPOINT_FILE, MODEL_FILE, RESULT_FILE, StoredResult
 from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.device import torch_settings
 from ppo_atari.runtime.launch_protocol import LauncherInfo
@@ -50,14 +52,16 @@ def evaluate(
     config, envs = find_envs(config, custom)
     if envs.spaces != model.spaces:
         raise Refused(f"the checkpoint is for {model.spaces}, and the envs have {envs.spaces}")
-    device, cpus = devices.choose(config, LauncherInfo()), find_budget().count
+    _check_same_game(envs, model, file)
+    device = devices.choose(config, LauncherInfo())
+    cpus = find_budget().count
     count = envs.fixed_count or min(options.episodes, MOST_ENVS)
     # Each env plays a number of games that is fixed beforehand. Taking the first games to end
     # would favour the short ones.
     quotas = [len(range(env, options.episodes, count)) for env in range(count)]
     games: list[FinishedGame] = []
     with torch_settings(config, device, 1):
-        module = model.network(network, options.checkpoint)
+        module = _trained_network(model, network, file)
         policy = _policy(module, config, device, options.seed, options.greedy, check)
         while any(quotas):
             seeds = Seeds(options.seed, count).evaluation_games(restarts=len(games))
@@ -79,7 +83,53 @@ def evaluate(
 
 def load_policy(path: Path, custom: NetworkFactory | None) -> nn.Module:
     with torch_settings(RunConfig(), torch.device("cpu"), torch.get_num_threads()):
-        return _most_trained(path)[1].network(custom, path).eval()
+        file, model = _most_trained(path)
+        return _trained_network(model, custom, file).eval()
+
+
+def _check_same_game(envs: EnvFactory, model: Model, file: Path) -> None:
+    """Wrappers may differ from those of training, as when rewards are no longer clipped."""
+    present = envs.describe()
+    if present is None:  # Our own envs were made from the model's flags.
+        return
+    if model.config.env_id.startswith(CUSTOM_ENVS):
+        result = _result_beside(file)
+        trained_on = stored = result.own_envs if result else None
+    else:
+        trained_on = model.config.env_id
+        stored = describe_atari_game(trained_on)
+    if stored and not could_be_the_same_game(stored, present):
+        raise Refused(
+            f"{file} was trained on {trained_on}, and envs is {present}: give the same game, or "
+            "play another with the module that load_policy gives"
+        )
+
+
+def _trained_network(model: Model, custom: NetworkFactory | None, file: Path) -> nn.Module:
+    module = model.network(custom, file)
+    if custom is None:
+        return module
+    result = _result_beside(file)
+    architecture = Architecture(custom, model.spaces, is_custom=True)
+    if result and not architecture.could_be(result.own_network):
+        raise Refused(
+            f"{file} is for another network: its tensors fit, but it was trained as "
+            f"{result.own_network}, and network gives {architecture.describe()}"
+        )
+    return module
+
+
+def _result_beside(file: Path) -> StoredResult | None:
+    """Return the result that lies beside a model, which describes a caller's envs and network.
+
+    A model that was copied elsewhere, or whose result is damaged, can still be evaluated.
+    """
+    if file.name not in (MODEL_FILE, CHECKPOINT_FILE) or not (file.parent / RESULT_FILE).exists():
+        return None
+    try:
+        return read_result(file.parent)
+    except Refused:
+        return None
 
 
 def record_game(
@@ -151,16 +201,24 @@ def _most_trained(path: Path) -> tuple[Path, Model]:
     """A run that was lengthened and then interrupted has a model that is behind its checkpoint."""
     if not path.is_dir():
         return path, load_model(path)
-    names = (MODEL_FILE, CHECKPOINT_FILE)
-    saved = [file for name in names if (file := path / name).exists()]
-    saved = saved or [
-        x for name in names for at in ("*", "*/D*") for x in path.glob(f"{at}/{name}")
-    ]
+    saved = _saved_files(path, ["."]) or _saved_files(path, ["*", "*/D*"])
     if not saved:
         raise Refused(f"{path} holds neither {MODEL_FILE} nor {CHECKPOINT_FILE}: give such a file")
-    if len(folders := sorted({file.parent for file in saved})) > 1:
+    folders = sorted({file.parent for file in saved})
+    if len(folders) > 1:
         raise Refused(f"{path} holds {len(folders)} models: give one, such as {folders[0]}")
-    return max(((file, load_model(file)) for file in saved), key=lambda both: both[1].steps or -1)
+    models = {file: load_model(file) for file in saved}
+    best = max(models, key=lambda file: models[file].steps or -1)
+    return best, models[best]
+
+
+def _saved_files(folder: Path, patterns: list[str]) -> list[Path]:
+    """Return the models, and then the checkpoints, in the subfolders that match these patterns."""
+    files: list[Path] = []
+    for name in (MODEL_FILE, CHECKPOINT_FILE):
+        for pattern in patterns:
+            files += folder.glob(f"{pattern}/{name}")
+    return files
 
 
 # The first env's screen as an MP4 file.

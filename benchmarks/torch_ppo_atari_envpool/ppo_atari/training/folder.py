@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ppo_atari.config import Config, RunConfig
+from ppo_atari.envs.base import EnvFactory
 from ppo_atari.errors import Refused
+from ppo_atari.networks.base import Architecture
 from ppo_atari.results.output_folder import read_iterations, read_result
 from ppo_atari.results.parts import Part, in_effect, read_parts
 from ppo_atari.results.records import (
@@ -41,7 +43,6 @@ from ppo_atari.util.files import (
     size_of,
     whole_lines,
 )
-from ppo_atari.version import __version__
 
 _FILES = (
     *(PARTS_FILE, RESULT_FILE, ITERATIONS_FILE, EPISODES_FILE),
@@ -101,22 +102,19 @@ class OpenRun:
             )
         return lock
 
-    def refuse_other_envs_or_network(self, own_envs: str | None, own_network: str | None) -> None:
-        """Refuse a caller's envs or network if they are described otherwise than the run's were."""
+    def objection_to(self, envs: EnvFactory | None, network: Architecture | None) -> str | None:
+        """Say why these are not the envs or the network that the run had, if they are not."""
         last = self.last_part
-        # Another release may describe the same envs or network in other words.
-        if last is None or last.versions.get("ppo_atari") != __version__:
-            return
-        descriptions = {
-            "envs": (last.own_envs, own_envs),
-            "network": (last.own_network, own_network),
-        }
-        for argument, (stored, given) in descriptions.items():
-            if stored and given and stored != given:
-                raise Refused(
-                    f"{argument}= is {given}, and the run in {self.path} had "
-                    f"{stored}: pass the same again. To go on all the same, {_TO_GO_ON_ANYWAY}"
-                )
+        if last and envs and not envs.could_be(last.own_envs):
+            given, stored = f"envs= is {envs.describe()}", last.own_envs
+        elif last and network and not network.could_be(last.own_network):
+            given, stored = f"network= is {network.describe()}", last.own_network
+        else:
+            return None
+        return (
+            f"{given}, and the run in {self.path} had {stored}: pass the same again. To go on all "
+            f"the same, {_TO_GO_ON_ANYWAY}"
+        )
 
 
 @contextmanager

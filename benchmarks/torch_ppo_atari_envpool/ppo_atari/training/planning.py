@@ -1,22 +1,25 @@
 """Fitting a run to its machine. Whatever cannot work is refused here, before an env is built."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 
+from ppo_atari.algorithms import ALGORITHMS
 from ppo_atari.config import ResolvedConfig, RunConfig
 from ppo_atari.config.flags import SAME_ON_ALL_RANKS, flags_marked
 from ppo_atari.config.options import flag
-from ppo_atari.engines import ENGINES, true_to_the_definitions
+from ppo_atari.definitions.shipped import describe_edit, promised_definitions, source_edits
+from ppo_atari.engines import ENGINES, choose_engine
 from ppo_atari.envs.atari import find_envs
 from ppo_atari.envs.base import EnvFactory
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host import limits
 from ppo_atari.host.cpus import CpuBudget, find_budget, pinned
 from ppo_atari.networks import find_architecture
-from ppo_atari.networks.base import Architecture, forward
+from ppo_atari.networks.base import Architecture, constructor_of, forward
 from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.launcher import Process
@@ -24,6 +27,8 @@ from ppo_atari.runtime.ranks import Ranks, join_ranks
 from ppo_atari.util import extras
 from ppo_atari.util.text import counted
 from ppo_atari.version import __version__
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Plan:
     games: EnvFactory
     network: Architecture
     hardware: Hardware
+    edits: list[str]
+    """How its algorithm, optimiser and network differ from those that its flags promise."""
 
 
 @contextmanager
@@ -90,10 +97,46 @@ def plan_training(
     resolved = config.resolved(
         hardware.budget.count, hardware.is_accelerated, world_size, most_rates
     )
-    resolved = true_to_the_definitions(resolved, games.spaces)
+    edits = _find_edits(resolved, network)
+    if edits:
+        _announce_edits(edits, resolved, hardware.process.launcher)
+    resolved = choose_engine(resolved, games.spaces)
     _check_memory(resolved, network, hardware)  # The engine may have changed.
-    _refuse_differences_between_ranks(resolved, network, hardware.ranks)
-    return Plan(resolved, games, network, hardware)
+    _refuse_differences_between_ranks(resolved, network, edits, hardware.ranks)
+    return Plan(resolved, games, network, hardware, edits)
+
+
+def _find_edits(config: ResolvedConfig, network: Architecture) -> list[str]:
+    algorithm = ALGORITHMS[config.algorithm](config)
+    used = {
+        "algorithm": type(algorithm),
+        "optimiser": type(algorithm.optimiser),
+        "network": constructor_of(network.factory),
+    }
+    edits = []
+    for role, definition in promised_definitions(config.algorithm, config.network).items():
+        edit = describe_edit(definition, used[role])
+        if edit:
+            edits.append(edit)
+    return edits
+
+
+def _announce_edits(edits: list[str], config: ResolvedConfig, launcher: LauncherInfo) -> None:
+    listed = ", ".join(edits)
+    # A launcher names the run before it starts, and can go only by the definitions' files.
+    has_a_workloads_name = launcher.workload_flags is not None
+    if has_a_workloads_name and not source_edits(config.algorithm, config.network):
+        raise Refused(
+            f"this run would be scored under its workload's name with {listed}: make the change "
+            "in the definition's own source, or use `ppo-atari train`"
+        )
+    log.warning(
+        "This run trains your changes (%s), with no hand-written code in their place. "
+        "Its rate is not that of the shipped workload",
+        listed,
+    )
+    if config.cudagraphs:
+        log.warning("--cudagraphs replays the first steps' kernels, so a change must keep no state")
 
 
 def _check_memory(config: RunConfig, network: Architecture, hardware: Hardware) -> None:
@@ -105,12 +148,13 @@ def _check_memory(config: RunConfig, network: Architecture, hardware: Hardware) 
 
 
 def _refuse_differences_between_ranks(
-    config: ResolvedConfig, network: Architecture, ranks: Ranks
+    config: ResolvedConfig, network: Architecture, edits: list[str], ranks: Ranks
 ) -> None:
     """Ranks train one policy only if they compute the same thing."""
     settings = {flag(name): getattr(config, name) for name in flags_marked(*SAME_ON_ALL_RANKS)}
     settings["envs"] = network.spaces
     settings["the network"] = network.costs
+    settings["the code"] = ", ".join(edits) or "as shipped"
     settings["ppo-atari's version"] = __version__
     settings_by_rank = ranks.gather(settings)
     differences = []

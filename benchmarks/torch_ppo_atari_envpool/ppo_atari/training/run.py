@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ppo_atari.bench.workloads import workload_changes
 from ppo_atari.config import ResolvedConfig
+from ppo_atari.definitions.shipped import as_workload_changes
 from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.envs.atari import find_envs
@@ -204,8 +205,10 @@ def _add_a_part(plan: Plan, folder: OpenRun) -> RunState:
     state = RunState(config, [*folder.parts, part])
     if folder.checkpoint:
         state = _after_the_checkpoint(state, folder.checkpoint, folder.path)
-        descriptions = hardware.ranks.from_first((part.own_envs, part.own_network))
-        folder.refuse_other_envs_or_network(*descriptions)
+        # The run has the first rank's descriptions, and another rank's envs may differ by design.
+        objection = hardware.ranks.from_first(folder.objection_to(plan.games, plan.network))
+        if objection:
+            raise Refused(objection)
     part.counters, part.trains = hardware.ranks.from_first((part.counters, part.trains))
     part.after_iteration = part.counters.iterations
     return state
@@ -238,12 +241,13 @@ def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -
     envs_follow_cpus = folder.config.num_envs is None
     if previous and previous.resources.cpu_budget == budget.count:
         envs_follow_cpus = previous.resources.envs_follow_cpus
+    changes = previous.workload_changes if previous else workload_changes(launcher)
     return Part(
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
         trains=folder.has_training_left,
         config=config.as_json() | {"batch_size": config.batch_size},
         given=None if checkpoint else folder.learning_flags,
-        workload_changes=previous.workload_changes if previous else workload_changes(launcher),
+        workload_changes=changes | as_workload_changes(plan.edits),
         flop_per_step=plan.network.costs.flop_per_step(config.update_epochs),
         own_envs=plan.games.describe(),
         own_network=plan.network.describe(),

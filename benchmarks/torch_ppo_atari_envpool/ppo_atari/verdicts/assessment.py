@@ -11,13 +11,13 @@ from datetime import datetime
 from functools import cached_property
 from statistics import fmean, median, median_high
 
-from ppo_atari.config.options import flag
 from ppo_atari.measurements.aggregate import Aggregate, aggregate
 from ppo_atari.measurements.rows import (
     Measurement,
     Workload,
     describe_differences,
     grouped,
+    label,
     usual,
 )
 from ppo_atari.measurements.workload_names import short_name
@@ -303,9 +303,10 @@ class _AttemptCheck:
 
     def _check_for_changed_flags(self) -> Iterator[Finding]:
         changes = self.gpus[0].latest.result.workload_changes if self.gpus else {}
-        described = [
-            f"{flag(name)} from {' to '.join(map(str, values))}" for name, values in changes.items()
-        ]
+        described = []
+        for name, values in changes.items():
+            before_and_after = " to ".join(map(str, values))
+            described.append(f"{label(name)} from {before_and_after}")
         if described:
             name = short_name(self._attempt.workload)
             text = f"the workload {name} was changed: {', '.join(described)}"

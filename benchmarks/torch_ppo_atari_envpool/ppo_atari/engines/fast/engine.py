@@ -14,6 +14,7 @@ from ppo_atari.algorithms.base import Targets, Trajectory
 from ppo_atari.algorithms.optimisers import OptimiserState
 from ppo_atari.config import ResolvedConfig, RunConfig
 from ppo_atari.config.config import BatchShape
+from ppo_atari.definitions.shipped import is_shipped
 from ppo_atari.engines.base import (
     Engine,
     EngineSpec,
@@ -23,15 +24,18 @@ from ppo_atari.engines.base import (
     Snapshot,
     rollout_bytes,
 )
+from ppo_atari.engines.fast.hand_written import has_hand_written_derivative
 from ppo_atari.engines.fast.learner import AutogradLearner, Learner, PieceLearner
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
 from ppo_atari.engines.fast.rollout import Rollout
 from ppo_atari.engines.fast.streams import Streams
-from ppo_atari.engines.fast.tuned import TunedLearner, TunedNetwork, can_stand_in
+from ppo_atari.engines.fast.tuned import TunedLearner, TunedNetwork
 from ppo_atari.engines.fast.workers import Workers, even_slices
 from ppo_atari.envs.base import Pool, Spaces
+from ppo_atari.errors import RunFailed
 from ppo_atari.host.limits import keep_freed_memory
 from ppo_atari.networks.base import Costs, Weights
+from ppo_atari.networks.models import NatureCnn
 from ppo_atari.runtime.device import is_accelerator
 
 T = TypeVar("T")
@@ -54,21 +58,25 @@ class Arrangement(NamedTuple):
 
 
 def arrange(spec: EngineSpec) -> Arrangement:
-    config, budget = spec.config, spec.cpu_budget
+    """Choose the learner, and divide the CPU budget among the workers and the pools."""
+    config = spec.config
+    budget = spec.cpu_budget
     if is_accelerator(spec.device):
         # The CPUs emulate. Any pool may use them all while the others wait for actions.
-        found = Arrangement("autograd", 1, 1, pools_for_an_accelerator(config, budget), budget)
+        pools = pools_for_an_accelerator(config, budget)
+        arrangement = Arrangement("autograd", 1, 1, pools, budget)
     elif any(spec.ranks.gather(config.compile)):  # All ranks need one layout of the gradient.
-        found = Arrangement("autograd", 1, budget, 1, budget)
+        arrangement = Arrangement("autograd", 1, budget, 1, budget)
     else:
         workers, threads = _split_budget(budget)
-        is_tuned = can_stand_in(spec)
-        found = Arrangement("tuned" if is_tuned else "pieces", workers, threads, workers, threads)
+        arrangement = Arrangement("pieces", workers, threads, workers, threads)
+        if spec.architecture.is_shipped and spec.architecture.factory is NatureCnn:
+            arrangement = arrangement._replace(learner="tuned")
     if spec.envs.fixed_count:
-        return found._replace(pools=1)
+        return arrangement._replace(pools=1)
     if config.env_pools:
-        return found._replace(pools=config.env_pools, pool_threads=budget)
-    return found._replace(pools=min(found.pools, config.num_envs))
+        return arrangement._replace(pools=config.env_pools, pool_threads=budget)
+    return arrangement._replace(pools=min(arrangement.pools, config.num_envs))
 
 
 def pools_for_an_accelerator(config: ResolvedConfig, budget: int) -> int:
@@ -88,6 +96,16 @@ def _split_budget(cpus: int) -> tuple[int, int]:
     return workers, cpus // workers
 
 
+def _definitions_written_by_hand(spec: EngineSpec, arrangement: Arrangement) -> list[type]:
+    """Return the classes in whose place the engine runs code of its own."""
+    definitions: list[type] = [type(spec.algorithm.optimiser)]
+    if has_hand_written_derivative(spec.algorithm):
+        definitions.append(type(spec.algorithm))
+    if arrangement.learner == "tuned":
+        definitions.append(NatureCnn)
+    return definitions
+
+
 class FastEngine(Engine):
     network: Network
     actors_network: Network
@@ -98,6 +116,7 @@ class FastEngine(Engine):
         super().__init__(spec)
         module = spec.architecture.initial(spec.config.seed)
         arrangement = arrange(spec)
+        self._written_by_hand = _definitions_written_by_hand(spec, arrangement)
         keep_freed_memory()
         torch.set_num_threads(arrangement.kernel_threads)
         self.torch_threads = arrangement.learner_workers * arrangement.kernel_threads
@@ -189,6 +208,7 @@ class FastEngine(Engine):
         self, batch: Targets, minibatches: Tensor, learning_rate: float
     ) -> Generator[None, None, Tensor]:
         """It pauses after each optimiser step."""
+        self._check_for_new_patches()
         self.learner.optimiser.learning_rate.fill_(learning_rate)
         history = []
         for epoch in minibatches:
@@ -197,6 +217,15 @@ class FastEngine(Engine):
             if self._passes_target_kl(losses.approx_kl[-1]):
                 break
         return torch.cat(history)
+
+    def _check_for_new_patches(self) -> None:
+        """A callback can patch a definition after its hand-written version has been chosen."""
+        for definition in self._written_by_hand:
+            if not is_shipped(definition):
+                raise RunFailed(
+                    f"{definition.__name__} was patched during the run, and the fast engine would "
+                    "not train that: patch it before the run starts, or use --engine reference"
+                )
 
     def _give_the_actor_the_weights(self) -> None:
         if self.actors_network is not self.network:

@@ -12,8 +12,8 @@ from ppo_atari.algorithms.base import Losses, Targets
 from ppo_atari.algorithms.optimisers import NORM_EPSILON, Optimiser, flush_if_due
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.frames import FrameStore
+from ppo_atari.engines.fast.hand_written import StepScalars, flat_step, output_gradient_of
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
-from ppo_atari.engines.fast.shortcuts import StepScalars, flat_step, output_gradient_of
 from ppo_atari.engines.fast.streams import compiled_if_asked, prepared
 from ppo_atari.engines.fast.workers import Workers, even_slices
 
@@ -39,18 +39,18 @@ class FlatOptimiser:
         excess = self._scaled_epsilon.add(gradient_norm, alpha=1 / self._max_norm)
         torch.clamp(excess, min=1, out=self.clip_divisor)
 
-    def apply(self, stretch: slice, gradient: Tensor) -> None:
+    def apply(self, weight_slice: slice, gradient: Tensor) -> None:
         """Clips the gradient in place."""
-        state = [tensor[stretch] for tensor in self.state.values()]
+        state = [tensor[weight_slice] for tensor in self.state.values()]
         scalars = StepScalars(self.steps, self.learning_rate, self.clip_divisor)
-        flat_step(self._rule, self._weights[stretch], gradient, state, scalars)
+        flat_step(self._rule, self._weights[weight_slice], gradient, state, scalars)
 
 
 class Learner(ABC):
     def __init__(self, spec: EngineSpec, network: Network, frames: FrameStore) -> None:
         config = spec.config
         self._algorithm, self._ranks = spec.algorithm, spec.ranks
-        self._output_gradient = output_gradient_of(spec.algorithm, spec.envs.spaces.actions)
+        self._output_gradient = output_gradient_of(spec.algorithm)
         self.frames = frames
         self.optimiser = FlatOptimiser(
             spec.algorithm.optimiser, network.weights, config.max_grad_norm
@@ -182,7 +182,7 @@ class PieceLearner(Learner):
         self._pieces = cut_into_pieces(spec, count, most_rows)
         self._gradients = [torch.zeros_like(network.weights) for _ in self._pieces]
         self._views = [list(network.layout.views(own).values()) for own in self._gradients]
-        self._stretches = even_slices(len(network.weights), count)
+        self._weight_slices = even_slices(len(network.weights), count)
         self._step_outputs = torch.zeros_like(self._outputs[0])
 
     def step(self, samples: Tensor, targets: Tensor) -> Tensor:
@@ -190,16 +190,18 @@ class PieceLearner(Learner):
         gradient, *others = self._gradients
 
         def add_up(worker: int) -> None:
+            weight_slice = self._weight_slices[worker]
             for other in others:
-                gradient[self._stretches[worker]] += other[self._stretches[worker]]
+                gradient[weight_slice] += other[weight_slice]
 
         def optimise(worker: int) -> None:
-            self.optimiser.apply(self._stretches[worker], gradient[self._stretches[worker]])
+            weight_slice = self._weight_slices[worker]
+            self.optimiser.apply(weight_slice, gradient[weight_slice])
 
-        self._workers.run(add_up, len(self._stretches))
+        self._workers.run(add_up, len(self._weight_slices))
         self._ranks.sum_gradient([gradient])
         self.optimiser.begin_step(gradient.dot(gradient).sqrt())
-        self._workers.run(optimise, len(self._stretches))
+        self._workers.run(optimise, len(self._weight_slices))
         return self._step_outputs
 
     def clipped_gradient(self) -> Tensor:

@@ -100,7 +100,7 @@ class ModuleNetwork(Network):
         self._module = module.to(spec.device)  # Its buffers, and its frozen parameters.
         self._parameters = list(in_place_of.values())
         # Autocast would cast each weight again at each step of a rollout.
-        is_rounded = self._precision == "bf16" and not spec.architecture.is_custom
+        is_rounded = self._precision == "bf16" and spec.architecture.is_shipped
         self._rounded = self.weights.bfloat16() if is_rounded else None
         actor = module if self._rounded is None else self._on_rounded_weights(self._rounded)
         self._infer = compiled_if_asked(partial(self._outputs_of, actor), spec.config)

@@ -8,28 +8,23 @@ channels. In channels-last memory that is only a view, and the sums are the same
 backward kernels are faster.
 """
 
-import logging
 import math
 import platform
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.frames import FrameStore
 from ppo_atari.engines.fast.learner import Learner, cut_into_pieces
 from ppo_atari.engines.fast.network import Layout, Network
-from ppo_atari.engines.fast.shortcuts import agree
 from ppo_atari.engines.fast.workers import Workers, even_slices
 from ppo_atari.envs.base import Spaces
-from ppo_atari.networks.base import Weights, forward, trainable
-from ppo_atari.networks.models import CONVOLUTIONS, HIDDEN, NatureCnn, map_shapes
-
-log = logging.getLogger(__name__)
+from ppo_atari.networks.base import Weights
+from ppo_atari.networks.models import CONVOLUTIONS, HIDDEN, map_shapes
 
 _NO_PADDING, _NO_DILATION = [0, 0], [1, 1]
 _PIXEL_SCALE = 1 / 255  # Applied to the first layer's weights, which are far fewer than the pixels.
@@ -140,10 +135,10 @@ class TunedNetwork(Network):
         super().load(weights)
         self.refresh(slice(None))
 
-    def refresh(self, stretch: slice) -> None:
+    def refresh(self, weight_slice: slice) -> None:
         """Call it when these weights have changed."""
         if self.dtype != self.weights.dtype:
-            self._working_weights[stretch] = self.weights[stretch]
+            self._working_weights[weight_slice] = self.weights[weight_slice]
 
     def forward(self, frames: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Logits with the value as a last column, and each layer's input, for uint8 NHWC frames."""
@@ -301,57 +296,6 @@ def _has_onednn(dtype: torch.dtype) -> bool:
     )
 
 
-# The gate: the tuned network runs only if it computes what the module does.
-
-
-# A ReLU that rounds to the other side of zero moves a gradient far more than an output.
-_OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 0.05
-_TRIAL_ROWS = 4
-
-
-def can_stand_in(spec: EngineSpec) -> bool:
-    if spec.architecture.factory is not NatureCnn or spec.architecture.is_custom:
-        return False
-    trial = _Trial(spec, spec.architecture.skeleton().to_empty(device="cpu"))
-    is_same = agree(trial.outputs, _OUTPUT_TOLERANCE) and agree(
-        trial.gradients, _GRADIENT_TOLERANCE
-    )
-    if not all(spec.ranks.gather(is_same)):
-        log.warning("The Nature CNN differs from its hand-written twin, so the module itself runs")
-        return False
-    return True
-
-
-class _Trial:
-    """Both on a few frames, with weights so large and biases so uneven that any edit shows."""
-
-    def __init__(self, spec: EngineSpec, module: nn.Module) -> None:
-        generator = torch.Generator().manual_seed(0)
-        for parameter in module.parameters():
-            parameter.normal_(std=3 / math.sqrt(parameter[0].numel()), generator=generator)
-        self._spec = replace(spec, config=replace(spec.config, precision="fp32"))
-        self._module, (channels, *sides) = module, spec.envs.spaces.frame_shape
-        size = (_TRIAL_ROWS, *sides, channels)
-        self._frames = torch.randint(256, size, dtype=torch.uint8, generator=generator)
-        self._pull = torch.randn(_TRIAL_ROWS, spec.envs.spaces.actions + 1, generator=generator)
-
-    def outputs(self) -> list[tuple[Tensor, Tensor]]:
-        self._twin = TunedNetwork(self._spec, self._module.state_dict())
-        outputs, self._inputs = self._twin.forward(self._frames)
-        with torch.enable_grad():
-            logits, value = forward(self._module, self._frames.permute(0, 3, 1, 2))
-            self._defined = torch.cat([logits, value[:, None]], dim=1)
-        return list(zip(outputs.T, self._defined.detach().T, strict=True))
-
-    def gradients(self) -> list[tuple[Tensor, Tensor]]:
-        small, *factors = self._twin.backward(self._pull, self._inputs)
-        flat = torch.cat([self._twin.hidden_weight_gradient(*factors).flatten(), small])
-        found, parameters = self._twin.layout.unpack(flat), trainable(self._module)
-        defined = torch.autograd.grad(self._defined, list(parameters.values()), self._pull)
-        by_name = dict(zip(parameters, defined, strict=True))
-        return [(found[name], by_name[name]) for name in self._module.state_dict()]
-
-
 # The tuned network's optimiser step: the workers split first the rows, and then the weights.
 
 
@@ -374,8 +318,10 @@ class TunedLearner(Learner):
         columns = network.layout.features
         self._pieces = cut_into_pieces(spec, count, ROWS_PER_THREAD * torch.get_num_threads())
         self._units = even_slices(HIDDEN, count)
-        self._stretches = [slice(own.start * columns, own.stop * columns) for own in self._units]
-        self._small_stretch = slice(HIDDEN * columns, None)
+        self._weight_slices = [
+            slice(own.start * columns, own.stop * columns) for own in self._units
+        ]
+        self._small_slice = slice(HIDDEN * columns, None)
         self._gradient_parts: list[Tensor] = []
 
     def step(self, samples: Tensor, targets: Tensor) -> Tensor:
@@ -397,9 +343,9 @@ class TunedLearner(Learner):
         self.optimiser.begin_step(sum(squares, small.dot(small)).sqrt())
 
         def optimise(worker: int) -> None:
-            self._apply(self._stretches[worker], parts[worker])
+            self._apply(self._weight_slices[worker], parts[worker])
             if worker == 0:
-                self._apply(self._small_stretch, small)
+                self._apply(self._small_slice, small)
 
         self._workers.run(optimise, len(self._units))
         return outputs
@@ -407,9 +353,9 @@ class TunedLearner(Learner):
     def clipped_gradient(self) -> Tensor:
         return torch.cat(self._gradient_parts)
 
-    def _apply(self, stretch: slice, gradient: Tensor) -> None:
-        self.optimiser.apply(stretch, gradient)
-        self._network.refresh(stretch)
+    def _apply(self, weight_slice: slice, gradient: Tensor) -> None:
+        self.optimiser.apply(weight_slice, gradient)
+        self._network.refresh(weight_slice)
 
     def _backpropagate_in_workers(
         self, samples: Tensor, targets: Tensor

@@ -1,0 +1,138 @@
+"""The source of a definition, with that of every helper and constant that it uses.
+
+The files are parsed, and never run. Comments, docstrings, type annotations and layout are left out,
+so only a change to the code itself changes a digest.
+"""
+
+import ast
+import hashlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+DEFINING_PACKAGES = ("ppo_atari.algorithms.", "ppo_atari.networks.")
+_IMPORT_ROOT = Path(__file__).parents[2]
+
+
+class Name(NamedTuple):
+    """A global name of a module."""
+
+    module: str
+    name: str
+
+
+@dataclass
+class ModuleSource:
+    """The top-level statements of one file."""
+
+    bindings: dict[str, list[ast.stmt]] = field(default_factory=dict)
+    """The statements that define, assign or import each name."""
+    other_statements: list[ast.stmt] = field(default_factory=list)
+    """These could change anything, so they are part of every definition in the file."""
+
+
+class Source(NamedTuple):
+    digest: str
+    names: frozenset[Name]
+    """Every global name that the code could read."""
+
+
+def find_source(roots: Iterable[Name], left_out: Collection[Name]) -> Source:
+    """Follow these names to all that they use, but not into the names that are left out."""
+    outlines: dict[Name, str] = {}
+    visited: set[Name] = set()
+    waiting = list(roots)
+    while waiting:
+        name = waiting.pop()
+        if name in visited or name in left_out:
+            continue
+        visited.add(name)
+        module = read_module(name.module)
+        if name.name not in module.bindings:  # It is a local variable, or a builtin.
+            continue
+        statements = module.bindings[name.name] + module.other_statements
+        outlines[name] = _outline(statements)
+        for statement in statements:
+            waiting += _names_used_by(statement, name.module)
+    text = repr(sorted(outlines.items()))
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    return Source(digest, frozenset(visited))
+
+
+@cache
+def read_module(module: str) -> ModuleSource:
+    """Parse a module of this package. Later changes to its file are not seen."""
+    source = ModuleSource()
+    path = _IMPORT_ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    if not path.is_file():
+        return source
+    tree = ast.parse(path.read_bytes(), path)
+    _remove_documentation(tree)
+    for statement in tree.body:
+        bindings = _bindings_of(statement)
+        if not bindings:
+            source.other_statements.append(statement)
+        for name, binding in bindings.items():
+            source.bindings.setdefault(name, []).append(binding)
+    return source
+
+
+def _remove_documentation(tree: ast.Module) -> None:
+    for node in ast.walk(tree):
+        for annotation in ("annotation", "returns"):
+            if hasattr(node, annotation):
+                setattr(node, annotation, None)
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [statement for statement in node.body if not _is_docstring(statement)]
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _bindings_of(statement: ast.stmt) -> dict[str, ast.stmt]:
+    """Return the names that a statement binds. Each imported name gets an import to itself."""
+    match statement:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return {name: statement}
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return {name: statement}
+        case ast.Assign(targets=[ast.Tuple(elts=targets)]):
+            names = [target.id for target in targets if isinstance(target, ast.Name)]
+            if len(names) == len(targets):
+                return dict.fromkeys(names, statement)
+        case ast.Import(names=aliases):
+            return {_bound_by(alias): ast.Import([alias]) for alias in aliases}
+        case ast.ImportFrom(module=module, names=aliases, level=level) if aliases[0].name != "*":
+            return {_bound_by(alias): ast.ImportFrom(module, [alias], level) for alias in aliases}
+    return {}
+
+
+def _bound_by(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def _names_used_by(statement: ast.stmt, module: str) -> list[Name]:
+    if isinstance(statement, ast.ImportFrom):
+        origin = statement.module or ""
+        if origin.startswith(DEFINING_PACKAGES):
+            return [Name(origin, statement.names[0].name)]
+    return [Name(module, node.id) for node in ast.walk(statement) if isinstance(node, ast.Name)]
+
+
+def _outline(node: object) -> str:
+    """Write a syntax tree as text. Unlike `ast.dump`'s, it is the same in every Python version.
+
+    New versions add fields, which are empty in code that does not use them.
+    """
+    if isinstance(node, list):
+        return f"[{', '.join(map(_outline, node))}]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = []
+    for name, value in ast.iter_fields(node):
+        if value is not None and value != []:
+            fields.append(f"{name}={_outline(value)}")
+    return f"{type(node).__name__}({', '.join(fields)})"

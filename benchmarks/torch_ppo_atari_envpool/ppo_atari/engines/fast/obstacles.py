@@ -1,0 +1,80 @@
+"""Finding out whether the fast engine can train an algorithm as it is written.
+
+The fast engine has its own optimisers. It also packs the targets into one float tensor, and lets
+several threads each differentiate the loss on some of a minibatch's rows.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_atari.algorithms.base import Algorithm, Targets, Trajectory
+from ppo_atari.definitions.shipped import is_shipped
+from ppo_atari.engines.fast.hand_written import has_flat_step
+
+_TOLERANCE = 1e-4  # Of the gradient's norm.
+
+
+def find_obstacle(algorithm: Algorithm[Any], actions: int) -> str | None:
+    """Say why only the reference engine can train this algorithm, if that is so."""
+    if not has_flat_step(algorithm.optimiser):
+        name = type(algorithm.optimiser).__name__
+        return f"the optimiser {name} is new or edited, and the fast engine has only those shipped"
+    if is_shipped(type(algorithm)):
+        return None
+    return find_obstacle_in_loss(algorithm, actions)
+
+
+def find_obstacle_in_loss(algorithm: Algorithm[Any], actions: int) -> str | None:
+    """Try the loss on a made-up minibatch, whole and in two parts."""
+    generator = torch.Generator().manual_seed(0)
+    rows = _made_up_minibatch(algorithm, actions, generator)
+    for name, column in vars(rows).items():
+        if column.shape != rows.weight.shape:
+            return (
+                f"the target column {name!r} has several values for each row, and the fast engine "
+                "takes only one"
+            )
+    outputs = torch.randn(len(rows.weight), actions + 1, generator=generator)
+    packed = rows.packed()
+    try:
+        whole = algorithm.output_gradient(outputs, packed)
+        in_parts = _gradient_in_parts(algorithm, outputs, packed)
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        return f"the loss fails on a part of a minibatch, with its targets as floats ({cause})"
+    if not whole.isfinite().all():
+        return "the loss is not finite on made-up outputs, so it cannot be tried in parts"
+    if (in_parts - whole).norm() > _TOLERANCE * whole.norm():
+        return "the loss is not a sum over its rows, so threads cannot share a minibatch"
+    return None
+
+
+def _made_up_minibatch(
+    algorithm: Algorithm[Any], actions: int, generator: torch.Generator
+) -> Targets:
+    """Return the normalised targets of a random rollout's first minibatch."""
+    steps = algorithm.config.num_steps
+    envs = algorithm.config.num_envs
+    never = torch.zeros(steps, envs, dtype=torch.bool)
+    trajectory = Trajectory(
+        logits=torch.randn(steps, envs, actions, generator=generator),
+        values=torch.randn(steps + 1, envs, generator=generator),
+        actions=torch.randint(actions, (steps, envs), generator=generator),
+        rewards=torch.randn(steps, envs, generator=generator),
+        terminated=never,
+        truncated=never,
+        mask=~never,
+    )
+    samples = algorithm.minibatches(np.random.default_rng(0))[0, 0]
+    rows = algorithm.targets(trajectory).select(torch.from_numpy(samples))
+    return algorithm.normalised(rows, sum_over_ranks=lambda tensor: tensor)
+
+
+def _gradient_in_parts(algorithm: Algorithm[Any], outputs: Tensor, packed: Tensor) -> Tensor:
+    groups = len(outputs) // algorithm.inseparable_rows
+    part_rows = (groups + 1) // 2 * algorithm.inseparable_rows
+    parts = map(algorithm.output_gradient, outputs.split(part_rows), packed.split(part_rows))
+    return torch.cat(list(parts))
