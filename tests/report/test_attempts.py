@@ -1,10 +1,11 @@
 """Which runs count: the newest attempt decides, and history is never hidden."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
-from fleets import CONTENDED, RATE, WRONG_RESULTS, kinds, node, nodes
+from fleets import CONTENDED, NAME, RATE, WRONG_RESULTS, kinds, node, nodes, write_lines
 from folders import steady
 from support import strict
 
@@ -139,3 +140,40 @@ def test_a_whole_node_job_of_accept_replaces_one_on_other_gpus(fleet):
     Path("fleet/accept/logs").mkdir()
     Path("fleet/accept/logs/a.2.log").touch()
     fleet(status=0)
+
+
+@pytest.mark.parametrize("name", ["a copy", "the copy"])
+def test_a_copy_that_was_made_during_a_run_does_not_split_it(fleet, name):
+    nodes(3, gpus=1)
+    node("a", gpus=1, repeat=0, **BAD_MEMORY)
+    copy = shutil.copytree(node("a", gpus=1, repeat=1), f"fleet/a/{name}")
+    log = Path(copy, f"{NAME}.R1.D0.data")
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:-1]))
+    assert kinds(fleet()) == {"a": {"hardware_error"}}
+
+
+def test_an_attempt_that_died_before_it_had_a_date_may_be_the_newest(fleet):
+    nodes(3, gpus=1)
+    Path("fleet/died").mkdir()
+    entry = {"name": NAME, "tag": [NAME, "D0"], "device": 0, "hostname": "node01"}
+    write_lines(f"fleet/died/{NAME}.D0.data", [{"event": "config", "data": entry}])
+    assert kinds(fleet()) == {"node01": {"misdated"}}
+
+
+def test_selecting_one_workload_hides_no_wrong_results_in_another(fleet):
+    nodes(3, gpus=1)
+    node("node01", gpus=1, run="resnet", name=f"{NAME}-resnet", **WRONG_RESULTS)
+    assert kinds(fleet("--select=single")) == {"node01": {"wrong_results_before"}}
+
+
+def test_a_workload_that_is_not_required_fails_a_node_only_while_it_is_recent(fleet):
+    nodes(3, gpus=1)
+    node("node01", gpus=1, run="old", day=-90, name=f"{NAME}-resnet", status="failed")
+    node("node02", gpus=1, run="new", name=f"{NAME}-impala", status="failed")
+    assert kinds(fleet()) == {"node02": {"failed"}}
+
+
+def test_a_node_that_returns_late_is_still_held_to_the_fleets_hardware(fleet):
+    nodes(3, gpus=2)
+    node("node03", gpus=1, run="again", day=9, machine={"memory_bytes": 2**39})
+    assert kinds(fleet("--min-rate=1"))["node03"] == {"missing_device", "other_hardware"}

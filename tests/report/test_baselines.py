@@ -209,3 +209,10 @@ def test_what_differs_between_three_offers_is_in_every_form(run):
 def test_under_two_percent_is_no_lead(run, speed, answer):
     offers = [node("a", gpus=2, noise=0), node("b", gpus=2, noise=0, speed=speed)]
     assert answer in run("compare", *offers).out.splitlines()[0]
+
+
+def test_min_rate_does_not_lower_a_contracts_floor(fleet, refused):
+    node("a", gpus=1, speed=0.8, **FIXED)
+    terms = contract({"name": "fixed", "min_rate": 19_000})
+    assert kinds(fleet(terms, "--min-rate=10000")) == {"a": {"slow"}}
+    assert "a rate or a min_rate" in refused("fleet", "fleet", contract({"name": "fixed"}))

@@ -12,6 +12,7 @@ from ppo_atari.errors import Refused
     "text",
     [
         "n1 n2",
+        "n1 # head node\nn2 # gpu node\n",
         "n1,n2\r",
         '# rack 1\nn1  # a spare\n\n"n2"\n',
         "n1 slots=8 max_slots=8\nn2:8\n",

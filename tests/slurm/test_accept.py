@@ -120,7 +120,7 @@ def test_a_floor_is_for_the_selected_workload(slurm, accept, run, refused):
     command = [word for word in accept("node01", FLOOR) if word != "--workloads=fixed"]
     assert "one floor" in refused(*command)
     run(*command, "--select=fixed")
-    run("fleet", "acceptance")
+    run("fleet", "acceptance", "--select=fixed")
     assert [path.name for path in Path("acceptance/runs").iterdir()] == ["node01.1.1"]
 
 
@@ -252,6 +252,7 @@ def test_a_preempted_job_runs_once_more_and_a_lost_node_fails(slurm, accept, for
         ("*** JOB 7 ON node01 CANCELLED AT 2026-06-01T12:00:00 ***", "inconclusive"),
         ("The job's status is 1", "fail"),
         ("iteration 3/33", "inconclusive"),
+        ("The job's status is 0", "inconclusive"),  # And yet its run is gone.
     ],
 )
 def test_the_log_tells_how_a_job_ended_that_slurm_has_forgotten(run, last_line, verdict):
@@ -259,6 +260,15 @@ def test_the_log_tells_how_a_job_ended_that_slurm_has_forgotten(run, last_line, 
     Path("old/logs/node01.2.log").write_text(f"slurmstepd: error: \n{last_line}\n")
     said = run("fleet", "old", "--min-rate=1", "--json", status=1).out
     assert nodes_in(said)["node01"]["verdict"] == verdict
+
+
+def test_compare_does_not_let_an_older_pass_stand_in_either(refused):
+    shutil.copytree(
+        ROOT / "tests/fixtures/e8e3888/accept", "old", ignore=shutil.ignore_patterns("node0[23]*")
+    )
+    record = json.loads(Path("old/accept.json").read_text())
+    Path("old/accept.json").write_text(json.dumps(record | {"endings": {"node01.2": "NODE_FAIL"}}))
+    assert "NODE_FAIL" in refused("compare", "old", "old", "--fail-below=0.9")
 
 
 def test_a_process_that_slurm_killed_for_another_job_has_not_failed(run):

@@ -15,7 +15,6 @@ from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.measurements import explanation
-from ppo_atari.measurements.loading import load
 from ppo_atari.measurements.milabench_log import columns_of
 from ppo_atari.measurements.rows import describe_differences, grouped, label, readable
 from ppo_atari.measurements.uncertainty import LEVEL
@@ -103,7 +102,7 @@ def run(words: Sequence[str]) -> None:
     sides = []
     for place, path in enumerate(options.run):
         price = options.price[place] if options.price else None
-        for assessment in assess_one_machine(path, load([path], options.select)).values():
+        for assessment in assess_one_machine(path, options.select).values():
             sides.append(Side(string.ascii_uppercase[place], path, assessment, price))
 
     groups = _by_workload(sides, len(options.run))

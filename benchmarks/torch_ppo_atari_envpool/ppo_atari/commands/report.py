@@ -16,7 +16,7 @@ from ppo_atari.config.options import Options
 from ppo_atari.errors import Refused
 from ppo_atari.measurements import explanation
 from ppo_atari.measurements.aggregate import LAST_GAMES, aggregate
-from ppo_atari.measurements.loading import is_a_run, load, load_run
+from ppo_atari.measurements.loading import is_a_run, load_run
 from ppo_atari.measurements.milabench_log import columns_of
 from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.measurements.uncertainty import LEVEL, running_mean
@@ -92,7 +92,7 @@ def run(words: Sequence[str]) -> None:
 def _assess(path: Path, select: str | None) -> Assessment:
     if is_a_run(path):
         return assess_run(load_run(path, select))
-    assessments = assess_one_machine(path, load([path], select))
+    assessments = assess_one_machine(path, select)
     if len(assessments) > 1:
         names = ", ".join(map(short_name, assessments))
         raise Refused(f"{path} holds {names}: --select one of them")

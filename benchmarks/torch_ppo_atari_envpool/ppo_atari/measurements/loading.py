@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain
@@ -28,11 +27,14 @@ from ppo_atari.util.text import ProgressBar, natural_order
 _MANY_RUNS = 20
 
 
-def load(paths: Sequence[Path], select: str | None = None) -> list[Measurement]:
-    """Return the rows of all our runs in and below these folders, whatever their order."""
+def load(paths: Sequence[Path], also: str | None = None) -> list[Measurement]:
+    """Return the rows of all our runs in and below these folders, whatever their order.
+
+    The runs of the benchmark that `also` names are included, even if it is another program's.
+    """
     runs_by_place: dict[tuple[str, str], StoredRun] = {}
     for path in sorted(map(_as_folder, paths)):
-        for run in _runs_below(path, select):
+        for run in _runs_below(path, also):
             runs_by_place.setdefault((os.path.realpath(run.folder), run.name), run)
     runs = [runs_by_place[place] for place in sorted(runs_by_place)]
     with_logs = [run for run in runs if run.logs]
@@ -50,7 +52,8 @@ def load(paths: Sequence[Path], select: str | None = None) -> list[Measurement]:
 def load_run(path: Path, select: str | None = None) -> list[Measurement]:
     """Return the rows of the one run that this folder is. It may be another benchmark's."""
     folder = _as_folder(path)
-    runs = _runs_in(folder, select) or _logged_runs(folder)
+    runs = [run for run in _runs_in(folder, select) if is_selected(run.name, select)]
+    runs = runs or _logged_runs(folder)
     if len(runs) > 1 or (runs and not is_selected(runs[0].name, select)):
         names = ", ".join(run.name for run in runs)
         raise Refused(f"{folder} holds {names}: --select one of them")
@@ -78,19 +81,26 @@ def undamaged(rows: list[Measurement]) -> list[Measurement]:
 
 
 def _without_copies(rows: list[Measurement]) -> list[Measurement]:
-    """A copy of a run's folder is not another run. The fullest copy counts."""
+    """Two runs that have a process in common are copies of one. The most complete counts."""
+
+    def run_of(row: Measurement) -> tuple[Path, str]:
+        return row.run, row.benchmark
 
     def fingerprint(row: Measurement) -> object:
-        process = (row.host, row.uuid, row.name, row.process, row.started or row.run, row.is_last)
+        process = (row.host, row.uuid, row.name, row.process, row.started or row.run)
         seed = row.flags.seed if row.flags else None
         return *process, row.workload, seed, row.failure, *row.rates
 
-    sizes = Counter(row.run for row in rows)
-    kept = set()
-    for copies in grouped(rows, fingerprint).values():
-        kept.add(max(copies, key=lambda row: sizes[row.run]))
-    runs_that_count = {row.run for row in kept if row.is_last}
-    return [row for row in rows if row in kept and row.run in runs_that_count]
+    last_rows = [row for row in rows if row.is_last]
+    completeness = {}
+    for run, run_rows in grouped(last_rows, run_of).items():
+        succeeded = sum(not row.failure for row in run_rows)
+        completeness[run] = succeeded, len(run_rows), sum(row.steps for row in run_rows), run
+    copies = set()
+    for same_process in grouped(last_rows, fingerprint).values():
+        runs = {run_of(row) for row in same_process}
+        copies.update(runs - {max(runs, key=completeness.__getitem__)})
+    return [row for row in rows if run_of(row) not in copies]
 
 
 def _with_progress(runs: list[StoredRun]) -> Iterator[StoredRun]:
@@ -110,13 +120,12 @@ def _as_folder(path: Path) -> Path:
     return folder
 
 
-def _runs_below(top: Path, select: str | None) -> list[StoredRun]:
-    runs = [run for folder in _folders_below(top) for run in _runs_in(folder, select)]
-    if runs:
-        return runs
-    if select:
-        raise Refused(f"{top} holds no run of {select}: correct --select, or the path")
-    raise Refused(f"{top} holds no run of this benchmark: give run folders, or a folder above them")
+def _runs_below(top: Path, also: str | None) -> list[StoredRun]:
+    runs = [run for folder in _folders_below(top) for run in _runs_in(folder, also)]
+    if not runs:
+        wanted = also or "this benchmark"
+        raise Refused(f"{top} holds no run of {wanted}: give run folders, or a folder above them")
+    return runs
 
 
 def _folders_below(top: Path) -> Iterator[Path]:
@@ -134,14 +143,12 @@ def _folders_below(top: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def _runs_in(folder: Path, select: str | None) -> list[StoredRun]:
+def _runs_in(folder: Path, also: str | None) -> list[StoredRun]:
     logged = _logged_runs(folder)
-    if select:
-        return [run for run in logged if is_selected(run.name, select)]
-    ours = [run for run in logged if _is_ours(run)]
-    if not ours and output_folders_in(folder):
+    wanted = [run for run in logged if _is_ours(run) or (also and is_selected(run.name, also))]
+    if not wanted and output_folders_in(folder):
         return [StoredRun(folder, {})]
-    return ours
+    return wanted
 
 
 def _logged_runs(folder: Path) -> list[StoredRun]:

@@ -23,6 +23,7 @@ from ppo_atari.measurements.workload_names import full_name, is_selected
 from ppo_atari.results.records import SCHEMA
 from ppo_atari.util.files import check_version, json_bytes, read_json
 from ppo_atari.util.records import Range, parsed, to_json
+from ppo_atari.util.text import listed
 from ppo_atari.verdicts.assessment import assess_run
 from ppo_atari.verdicts.attempts import ACCEPT_LOGS, Attempt, attempts_in
 from ppo_atari.verdicts.policy import Finding, Kind, Verdict
@@ -81,7 +82,7 @@ class Call:
 
 @dataclass
 class StoredTerms:
-    """Each holds until a later call gives another. Only `select` is always the last call's."""
+    """Each holds until a later call gives another."""
 
     baseline: dict[str, Any] | None = None
     """The content of the file."""
@@ -90,7 +91,6 @@ class StoredTerms:
     min_rate_workload: str | None = None
     tolerance: float | None = None
     since: str | None = None
-    select: str | None = None
 
 
 @dataclass
@@ -128,11 +128,11 @@ class AcceptFolder:
             endings = parsed(content.get("endings", {}), dict[str, str], file)
         logs = sorted(log.stem for log in (path / ACCEPT_LOGS).glob("*.log"))
         for name in [*endings, *logs]:
-            job = self.job_named(name)
+            job = self.find_or_add_job(name)
             if job and name in endings:
                 job.ending = endings[name]
 
-    def job_named(self, name: str) -> Job | None:
+    def find_or_add_job(self, name: str) -> Job | None:
         """Return the job, which is added if a call was killed before it could record it."""
         jobs, call = self.record.jobs, self.record.unfinished_call
         host, _, number = name.rpartition(".")
@@ -197,10 +197,8 @@ class AcceptFolder:
         problem = self._problem(job, ending)
         attempts = [replace(attempt, host=job.host, was_submitted=True) for attempt in made]
         attempts.sort(key=lambda attempt: attempt.folder.name)
-        if problem is None:
-            return attempts
         runs_say_why = ending == "FAILED" and any(map(_fails, attempts))
-        if attempts and not runs_say_why:
+        if problem and attempts and not runs_say_why:
             attempts[-1] = _cut_short(attempts[-1], problem)
 
         submitted = datetime.fromtimestamp(job.submitted_at, UTC) if job.submitted_at else None
@@ -208,7 +206,8 @@ class AcceptFolder:
         for place, workload in enumerate(job.workloads, start=1):
             folder = self.path / RUNS / f"{job.name}.{place}"
             if folder.name not in folders:
-                attempts.append(Attempt(folder, workload, job.host, submitted, [], True, problem))
+                why = problem or Finding(Kind.INTERRUPTED, f"its run {folder} is gone")
+                attempts.append(Attempt(folder, workload, job.host, submitted, [], True, why))
         return attempts
 
     def _problem(self, job: Job, ending: str) -> Finding | None:
@@ -240,14 +239,16 @@ class AcceptFolder:
 
 
 def _dated_in_order(attempts: list[Attempt]) -> list[Attempt]:
-    """Date each attempt that has no run between its neighbours, even if two clocks disagree."""
+    """Date each attempt without a dated run between its neighbours, even if two clocks disagree."""
     dated: list[Attempt] = []
     for place, attempt in enumerate(attempts):
-        if not attempt.rows:
-            up_to_it = [other.started for other in [*dated, attempt] if other.started]
-            later_runs = [other.started for other in attempts[place:] if other.rows]
-            bounds = filter(None, [max(up_to_it, default=None), *later_runs])
-            attempt = replace(attempt, started=min(bounds, default=None))
+        if not (attempt.rows and attempt.started):
+            earlier = [other.started for other in [*dated, attempt] if other.started]
+            later = [other.started for other in attempts[place:] if other.rows and other.started]
+            not_before = max(earlier, default=None)
+            not_after = min(later, default=None)
+            started = min(filter(None, [not_before, not_after]), default=None)
+            attempt = replace(attempt, started=started)
         dated.append(attempt)
     return dated
 
@@ -280,16 +281,20 @@ def accept_folder_at(path: Path) -> Path | None:
 
 
 def load_attempts(paths: Sequence[Path], select: str | None) -> list[Attempt]:
-    """Return the attempts in and below these folders, with the jobs of any folder of `accept`."""
-    accept_folders = {os.path.realpath(own): own for own in map(accept_folder_at, paths) if own}
+    """Return the attempts in and below these folders, with the jobs of any folder of `accept`.
+
+    Those of other workloads than the selected one are included, since they can tell of a bad GPU.
+    """
+    accept_folders = {}
+    for folder in filter(None, map(accept_folder_at, paths)):
+        accept_folders[os.path.realpath(folder)] = folder
     with_runs = [path for path in paths if not accept_folder_at(path) or _has_runs(path)]
-    # A folder of `accept` may have jobs of the selected workload, and no run of it.
-    attempts = attempts_in(load(with_runs, None if accept_folders else select))
+    attempts = attempts_in(load(with_runs, also=select))
     given = {attempt.folder for attempt in attempts}.intersection(paths)
     for attempt in attempts:
-        folder = None if attempt.folder in given else accept_folder_at(attempt.folder.parent)
-        if folder:
-            accept_folders.setdefault(os.path.realpath(folder), folder)
+        base = accept_folder_at(attempt.folder.parent)
+        if base and attempt.folder not in given:
+            accept_folders.setdefault(os.path.realpath(base), base)
 
     by_parent = grouped(attempts, lambda attempt: os.path.realpath(attempt.folder.parent))
     attempts = []
@@ -298,10 +303,10 @@ def load_attempts(paths: Sequence[Path], select: str | None) -> list[Attempt]:
             by_parent.pop(os.path.realpath(folder / RUNS), [])
         )
     attempts += [attempt for others in by_parent.values() for attempt in others]
-    selected = [attempt for attempt in attempts if is_selected(attempt.workload, select)]
-    if not selected:
-        raise Refused(f"{paths[0]} holds no run of {select or 'this benchmark'}")
-    return selected
+    if not any(is_selected(attempt.workload, select) for attempt in attempts):
+        places = listed([str(path) for path in paths])
+        raise Refused(f"{places} holds no run of {select or 'this benchmark'}")
+    return attempts
 
 
 def _has_runs(path: Path) -> bool:

@@ -131,11 +131,20 @@ def assess(
         findings += check.findings()
     gpus.sort(key=lambda gpu: natural_order(gpu.label))
     findings += _check_for_wrong_results_before(gpus, suspects, history)
-    for attempt in history.misdated:
-        text = f"{attempt.folder} is dated {attempt.started:%Y-%m-%d %H:%M} UTC, in the future"
-        findings.append(Finding(Kind.MISDATED, f"{text}: correct that host's clock, and remove it"))
+    findings += map(_misdating, history.misdated)
     findings = [replace(finding, workload=history.workload) for finding in findings]
     return Assessment(history, gpus, findings)
+
+
+def _misdating(attempt: Attempt) -> Finding:
+    if attempt.started is None:
+        text = f"{attempt.folder} has no date, so it may be the newest: give it alone, or remove it"
+    else:
+        text = (
+            f"{attempt.folder} is dated {attempt.started:%Y-%m-%d %H:%M} UTC, in the future: "
+            "correct that host's clock, and remove the run"
+        )
+    return Finding(Kind.MISDATED, text)
 
 
 def gpus_with_wrong_results(attempts: Iterable[Attempt]) -> dict[str, Attempt]:
@@ -193,7 +202,7 @@ class _AttemptCheck:
         self._fail_recurring_disturbances(before)
         self._find_other_workloads()
         self._find_gpus_used_twice()
-        self._find_slow_repeats(tolerance)
+        self._find_slow_repeats(tolerance)  # It comes later, so that it never counts as recurring.
         self.gpus = [self._gpu(number) for number in self._rows_by_gpu]
         self._find_slow_siblings()
 
@@ -229,9 +238,12 @@ class _AttemptCheck:
     def _fail_recurring_disturbances(self, before: Attempt | None) -> None:
         """One disturbed run can be the fault of shared storage or of a host. Two are the node's."""
         disturbed = _disturbed_repeats(self._found)
+        if not disturbed:
+            return
+        findings_before = {row: check_run(row) for row in before.rows} if before else {}
         if len(disturbed) > 1:
             where = "another run of this attempt"
-        elif disturbed and before and _disturbed_repeats({x: check_run(x) for x in before.rows}):
+        elif _disturbed_repeats(findings_before):
             where = "the attempt before"
         else:
             return

@@ -35,7 +35,7 @@ class Attempt:
     def uuids(self) -> set[str]:
         return {uuid for row in self.rows if row.is_last for uuid in row.uuids}
 
-    def leaves_standing(self, older: "Attempt") -> bool:
+    def counts_beside(self, older: "Attempt") -> bool:
         """Tell whether both count, as one-GPU jobs and machines of one name do."""
         both_name_their_gpus = bool(self.uuids and older.uuids)
         shares_no_gpu = self.uuids.isdisjoint(older.uuids)
@@ -50,7 +50,11 @@ class History:
     current: list[Attempt]
     earlier: list[Attempt] = field(default_factory=list)
     misdated: list[Attempt] = field(default_factory=list)
-    """Those that are dated in the future. One is also current if there is no other."""
+    """Those whose place in the order is unknown. One is also current if there is no other."""
+
+    @property
+    def has_only_misdated(self) -> bool:
+        return bool(self.current) and self.current[0] in self.misdated
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -58,7 +62,7 @@ class History:
 
     def before(self, attempt: Attempt) -> Attempt | None:
         """Return the attempt that this current one has replaced."""
-        replaced = (older for older in self.earlier if not attempt.leaves_standing(older))
+        replaced = (older for older in self.earlier if not attempt.counts_beside(older))
         return next(replaced, None)
 
 
@@ -100,10 +104,11 @@ def history_of(attempts: Sequence[Attempt], since: datetime | None = None) -> Hi
     newer: list[Attempt] = []
     for attempt in sorted(attempts, key=_age, reverse=True):
         started = attempt.started or UNDATED
-        if started > latest_possible:
+        may_be_the_newest = len(attempts) > 1 and not (attempt.started or attempt.was_submitted)
+        if started > latest_possible or (may_be_the_newest and not since):
             history.misdated.append(attempt)
             continue
-        is_replaced = not all(other.leaves_standing(attempt) for other in newer)
+        is_replaced = not all(other.counts_beside(attempt) for other in newer)
         is_too_old = since is not None and started < since
         if is_replaced or is_too_old:
             history.earlier.append(attempt)
@@ -126,6 +131,7 @@ def find_machines(
     names = _host_names(attempts, listed)
     by_host: dict[str, list[Attempt]] = {names.known_as(host): [] for host in listed}
     machines = []
+    # Short names come first, so that they become the labels.
     for attempt in sorted(attempts, key=lambda attempt: "." in (attempt.host or "")):
         if attempt.host:
             by_host.setdefault(names.known_as(attempt.host), []).append(attempt)

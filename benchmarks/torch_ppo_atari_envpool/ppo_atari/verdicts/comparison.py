@@ -13,10 +13,11 @@ from ppo_atari.measurements.aggregate import Aggregate
 from ppo_atari.measurements.loading import undamaged
 from ppo_atari.measurements.rows import Differences, Measurement, differences, grouped
 from ppo_atari.measurements.uncertainty import FEWEST_RATES
-from ppo_atari.measurements.workload_names import OUR_NAME, RETIRED_NAME
+from ppo_atari.measurements.workload_names import OUR_NAME, RETIRED_NAME, is_selected
 from ppo_atari.verdicts import noise
+from ppo_atari.verdicts.acceptance import load_attempts
 from ppo_atari.verdicts.assessment import Assessment, assess, gpus_with_wrong_results
-from ppo_atari.verdicts.attempts import attempts_in, find_machines
+from ppo_atari.verdicts.attempts import find_machines
 from ppo_atari.verdicts.baseline import Baseline
 from ppo_atari.verdicts.conformity import Requirement, is_same_hardware
 from ppo_atari.verdicts.policy import Finding, Kind, Verdict, deciding_finding
@@ -28,10 +29,11 @@ CANNOT_TELL = "can't tell"
 _FLAGS_SHOWN_OTHERWISE = ("output_dir", "resume", "cpus", "minibatch_size")
 
 
-def assess_one_machine(path: Path, rows: Sequence[Measurement]) -> dict[str, Assessment]:
+def assess_one_machine(path: Path, select: str | None) -> dict[str, Assessment]:
     """Assess each workload in a machine's folder. The runs of several machines are refused."""
-    attempts = attempts_in(rows)
-    machine, *others = find_machines(attempts)
+    attempts = load_attempts([path], select)
+    selected = [attempt for attempt in attempts if is_selected(attempt.workload, select)]
+    machine, *others = find_machines(selected)
     if others:
         raise Refused(
             f"{path} is not one machine's runs: it has those of {machine.label} and "
@@ -40,8 +42,10 @@ def assess_one_machine(path: Path, rows: Sequence[Measurement]) -> dict[str, Ass
     suspects = gpus_with_wrong_results(attempts)
     assessments = {}
     for name, history in machine.histories.items():
-        assessments[name] = assess(history, suspects=suspects)
-        undamaged(assessments[name].rows)
+        assessment = assess(history, suspects=suspects)
+        if not undamaged(assessment.rows):
+            raise Refused(f"the newest attempt in {path} has no run: {assessment.findings[0].text}")
+        assessments[name] = assessment
     return assessments
 
 

@@ -13,7 +13,7 @@ from ppo_atari.verdicts.assessment import Assessment, Gpu
 from ppo_atari.verdicts.baseline import Baseline
 from ppo_atari.verdicts.policy import Finding, Kind, Verdict, deciding_finding
 
-MOST_FOR_OWN_NOISE = 0.05  # Or a rate that collapses would be excused by that very scatter.
+MAX_OWN_NOISE = 0.05  # Without a cap, a collapsing rate would excuse itself by its own scatter.
 LEAST_TELLING_UPDATE = 0.1  # A smaller share of the time is mostly the host's launches.
 
 # Firmware reserves a little more or less memory, and clocks differ a little between boots.
@@ -71,7 +71,7 @@ class Requirement:
         own_error = noise.standard_error(measured).relative
         return max(
             noise.allowance(usual_error, self.gpus_judged),
-            min(noise.allowance(own_error, self.gpus_judged), MOST_FOR_OWN_NOISE),
+            min(noise.allowance(own_error, self.gpus_judged), MAX_OWN_NOISE),
         )
 
     def check_flags(self, node: Assessment) -> Finding | None:

@@ -50,14 +50,20 @@ class Terms:
 
     def workloads_of_the_file(self) -> list[str]:
         """Return those of the baseline file that are selected. It must have the selected one."""
-        names = [contract.stated.name for contract in self.contracts]
-        selected = [name for name in names if is_selected(name, self.select)]
-        if names and not selected:
-            raise Refused(
-                f"--select {self.select}: the baseline {self.baseline_file} has only "
-                f"{listed([short_name(name) for name in names])}"
-            )
-        return selected
+        stated = [contract.stated for contract in self.contracts]
+        selected = [baseline for baseline in stated if is_selected(baseline.name, self.select)]
+        if stated and not selected:
+            names = listed([short_name(baseline.name) for baseline in stated])
+            raise Refused(f"--select {self.select}: {self.baseline_file} has only {names}")
+        for baseline in selected:
+            if not (baseline.rate or baseline.min_rate or self.floor_of(baseline.name)):
+                name = short_name(baseline.name)
+                raise Refused(f"{self.baseline_file}: give {name} a rate or a min_rate")
+        return [baseline.name for baseline in selected]
+
+    def floor_of(self, workload: str) -> float | None:
+        """Return --min-rate, if it is for this workload."""
+        return self.min_rate if self.min_rate_workload in (None, workload) else None
 
 
 @dataclass(frozen=True)
@@ -122,15 +128,27 @@ class WorkloadJudge:
     """Holds every node to the baseline of one workload."""
 
     def __init__(
-        self, name: str, voters: Sequence[Assessment], fleet_size: int, terms: Terms
+        self,
+        name: str,
+        voters: Sequence[Assessment],
+        stale: Sequence[Assessment],
+        fleet_size: int,
+        terms: Terms,
     ) -> None:
-        """`voters` are the nodes' attempts that are recent enough to be judged."""
-        self.name, self.voters = name, voters
+        """`voters` are recent enough to be judged. The `stale` still know the fleet's hardware."""
+        self.name = name
+        self.voters = voters
         self.fleets_own = elect_baseline(name, voters)
-        self.contract = next((own for own in terms.contracts if own.stated.name == name), None)
+        if stale:
+            usual = elect_baseline(name, [*voters, *stale])
+            self.fleets_own = replace(
+                self.fleets_own, devices=usual.devices, model=usual.model, hardware=usual.hardware
+            )
+        contracts = {contract.stated.name: contract for contract in terms.contracts}
+        self.contract = contracts.get(name)
         baseline = self.contract.completed_by(self.fleets_own) if self.contract else self.fleets_own
-        if terms.min_rate and terms.min_rate_workload in (None, name):
-            baseline = replace(baseline, min_rate=terms.min_rate)
+        floors = filter(None, [baseline.min_rate, terms.floor_of(name)])
+        baseline = replace(baseline, min_rate=max(floors, default=None))
         self.baseline = baseline
         gpus = sum(len(voter.gpus) for voter in voters)
         self.requirement = Requirement(baseline, terms.tolerance, gpus)
@@ -147,7 +165,8 @@ class WorkloadJudge:
             *self._check_slots(node),
             *self._check_the_baseline(node),
         ]
-        return self.requirement.check(node) + [replace(own, workload=self.name) for own in findings]
+        findings = [replace(finding, workload=self.name) for finding in findings]
+        return self.requirement.check(node) + findings
 
     def _shares(self, node: Assessment) -> dict[Gpu, float]:
         """Return the valid rate of each of the node's GPUs, as a share of the fleet's own."""
@@ -223,14 +242,9 @@ class WorkloadJudge:
 
     def _check_the_baseline(self, node: Assessment) -> Iterator[Finding]:
         """Say so if the baseline is no evidence that this node is fast enough."""
-        if not node.measured.rows or self.requirement.check_flags(node):
+        if self.contract or not node.measured.rows or self.requirement.check_flags(node):
             return
-        if self.contract:
-            if not (self.baseline.rate or self.baseline.min_rate):
-                yield Finding(
-                    Kind.NO_YARDSTICK, "the baseline has no rate and no min_rate: add one"
-                )
-        elif self.nodes_above and node not in self.nodes_above:
+        if self.nodes_above and node not in self.nodes_above:
             text = (
                 f"the fleet does not agree: {len(self.nodes_above)} nodes are well above its usual "
                 "rate, so that rate may be a fault's. Find the cause, or give --baseline"
@@ -250,6 +264,7 @@ class Fleet:
     ) -> None:
         self.terms = terms
         self._suspects = gpus_with_wrong_results(attempts)
+        attempts = [attempt for attempt in attempts if is_selected(attempt.workload, terms.select)]
         machines = find_machines(attempts, hosts, terms.since)
         self.nodes = [Node(machine, self._assessments(machine)) for machine in machines]
         self._stale = self._stale_attempts()
@@ -257,7 +272,8 @@ class Fleet:
         if terms.min_rate and not terms.min_rate_workload:
             refuse_one_floor_for_several(list(self.judges), terms.min_rate)
 
-        self._joined = HostNames(row.host for own in attempts for row in own.rows if row.host)
+        rows = [row for attempt in attempts for row in attempt.rows]
+        self._joined = HostNames(row.host for row in rows if row.host)
         for node in self.nodes:
             node.findings.extend(self._check(node))
             node.earlier_failures.extend(self._earlier_failures(node))
@@ -301,21 +317,30 @@ class Fleet:
             if history.current
         }
 
-    def _dated_assessments(self) -> list[Assessment]:
-        assessments = [own for node in self.nodes for own in node.assessments.values()]
-        return [own for own in assessments if own.history.current != own.history.misdated[:1]]
+    def _dated_assessments(self, nodes: Iterable[Node]) -> list[Assessment]:
+        assessments = [assessment for node in nodes for assessment in node.assessments.values()]
+        return [
+            assessment for assessment in assessments if not assessment.history.has_only_misdated
+        ]
 
     def _stale_attempts(self) -> dict[Assessment, datetime]:
-        """Return when each began that is over a week older than the newest, unless --since says."""
-        dated = self._dated_assessments()
-        starts = {own: own.started for own in dated if own.started}
-        if self.terms.since or not starts:
+        """Return the start of each attempt that is over a week older than the newest.
+
+        With --since, none is stale.
+        """
+        oldest_starts, all_starts = {}, []
+        for assessment in self._dated_assessments(self.nodes):
+            starts = [attempt.started for attempt in assessment.history.current if attempt.started]
+            if starts:
+                oldest_starts[assessment] = min(starts)
+                all_starts += starts
+        if self.terms.since or not all_starts:
             return {}
-        newest = max(own.history.current[0].started or starts[own] for own in starts)
-        return {own: started for own, started in starts.items() if newest - started > STALE_AFTER}
+        limit = max(all_starts) - STALE_AFTER
+        return {assessment: start for assessment, start in oldest_starts.items() if start < limit}
 
     def _required(self) -> list[str]:
-        """Return the workloads that every node should have run."""
+        """Return the file's workloads, else those that half of the nodes ran, or the commonest."""
         if self.terms.contracts:
             return self.terms.workloads_of_the_file()
         nodes = [node for node in self.nodes if node.assessments]
@@ -324,9 +349,13 @@ class Fleet:
         return sorted(name for name, count in counts.items() if count >= fewest)
 
     def _judge_of(self, name: str, nodes: Iterable[Node]) -> WorkloadJudge:
-        recent = set(self._dated_assessments()) - self._stale.keys()
-        voters = [node.assessments[name] for node in nodes if node.assessments.get(name) in recent]
-        return WorkloadJudge(name, voters, len(self.nodes), self.terms)
+        dated = self._dated_assessments(nodes)
+        of_the_workload = [
+            assessment for assessment in dated if assessment.history.workload == name
+        ]
+        voters = [assessment for assessment in of_the_workload if assessment not in self._stale]
+        stale = [assessment for assessment in of_the_workload if assessment in self._stale]
+        return WorkloadJudge(name, voters, stale, len(self.nodes), self.terms)
 
     def _check(self, node: Node) -> Iterator[Finding]:
         if not node.assessments:
@@ -339,12 +368,13 @@ class Fleet:
             elif assessment in self._stale:
                 yield from assessment.findings
                 yield self._staleness(assessment)
-            elif assessment.history.current == assessment.history.misdated[:1]:
+            elif assessment.history.has_only_misdated:
                 yield from assessment.findings
             else:
                 yield from judge.check(assessment)
         for name, assessment in node.assessments.items():
-            if name not in self.judges:  # An extra workload can only tell of a fault.
+            # An extra workload can only tell of a fault, and only while it is recent.
+            if name not in self.judges and assessment not in self._stale:
                 yield from failures(assessment.findings)
 
     def _absence(self, node: Node, histories: Sequence[History], workload: str | None) -> Finding:
@@ -383,7 +413,9 @@ class Fleet:
         places: dict[str, list[tuple[Node, Gpu]]] = {}
         for node in self.nodes:
             for assessment in node.assessments.values():
-                for gpu in assessment.gpus if assessment not in self._stale else ():
+                if assessment in self._stale:
+                    continue
+                for gpu in assessment.gpus:
                     # Of the ranks' GPUs, only the first is sure to be this host's.
                     for uuid in gpu.latest.uuids[:1]:
                         places.setdefault(uuid, []).append((node, gpu))

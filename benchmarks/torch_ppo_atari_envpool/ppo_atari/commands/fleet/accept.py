@@ -103,7 +103,7 @@ def run(words: Sequence[str]) -> None:
 
     with closing(LockedFolder(base, "--base")) as lock, stop_on_signals() as stop:
         folder = AcceptFolder(base)
-        folder.record.terms = updated_terms(replace(folder.record.terms, select=None), options)
+        folder.record.terms = updated_terms(folder.record.terms, options)
         commands = _commands(options, typed, folder)
         terms = _checked_terms(folder, options, list(commands))
         jobs = Jobs(folder, lock, sbatch, stop)
@@ -175,7 +175,7 @@ def _commands(
     stored = {words[0]: words for words in record.commands}
     files = list(options.workloads) or record.workload_files
     if not options.workloads:
-        of_the_contract = terms_from(record.terms).workloads_of_the_file()
+        of_the_contract = terms_from(record.terms, options.select).workloads_of_the_file()
         files += [file for file in map(_file_of, of_the_contract) if file and file not in files]
 
     commands = {}
@@ -186,7 +186,7 @@ def _commands(
         name = _checked_workload(file, typed)
         if not is_selected(name, options.select):
             continue
-        if stored.get(words[0], words)[2:] != words[2:]:
+        if _flags_in(stored.get(words[0], words)) != _flags_in(words):
             raise Refused(
                 f"--base {folder.path} holds other runs ({shlex.join(stored[words[0]])}): give "
                 "the same flags, or choose another folder"
@@ -196,6 +196,11 @@ def _commands(
         raise Refused(f"--select {options.select} is none of the workloads: give it in --workloads")
     record.commands = list(stored.values())
     return commands
+
+
+def _flags_in(words: list[str]) -> list[str]:
+    """Return the words after --config and --repeat, which may not change between calls."""
+    return words[2:]
 
 
 def _file_of(name: str) -> Path | None:
@@ -222,8 +227,8 @@ def _checked_terms(folder: AcceptFolder, options: AcceptOptions, to_run: list[st
     """Return the terms. Those that no node could meet are refused before any job."""
     stored = folder.record.terms
     had_run = [name for job in folder.record.jobs.values() for name in job.workloads]
-    known = [name for name in dict.fromkeys(to_run + had_run) if is_selected(name, stored.select)]
-    required = terms_from(stored).workloads_of_the_file()
+    known = [name for name in dict.fromkeys(to_run + had_run) if is_selected(name, options.select)]
+    required = terms_from(stored, options.select).workloads_of_the_file()
     lacking = [short_name(name) for name in required if name not in known]
     if lacking:
         raise Refused(
@@ -232,7 +237,7 @@ def _checked_terms(folder: AcceptFolder, options: AcceptOptions, to_run: list[st
     if options.min_rate:
         refuse_one_floor_for_several(required or known, options.min_rate)
         (stored.min_rate_workload,) = required or known
-    return terms_from(stored)
+    return terms_from(stored, options.select)
 
 
 def _with_sbatch_attached(words: Sequence[str]) -> list[str]:

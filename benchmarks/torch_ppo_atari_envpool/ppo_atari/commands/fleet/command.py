@@ -62,7 +62,7 @@ def run(words: Sequence[str]) -> None:
     hosts = read_hosts(options.hosts) if options.hosts else []
     accept_folder = accept_folder_at(options.path[0]) if len(options.path) == 1 else None
     stored = AcceptFolder(accept_folder).record.terms if accept_folder else StoredTerms()
-    terms = terms_from(updated_terms(stored, options))
+    terms = terms_from(updated_terms(stored, options), options.select)
     attempts = load_attempts(options.path, terms.select)
     conclude(Fleet(attempts, terms, hosts), outputs, options.save_baseline)
 
@@ -96,12 +96,10 @@ def updated_terms(stored: StoredTerms, options: JudgingOptions) -> StoredTerms:
         terms.tolerance = options.tolerance
     if options.since:
         terms.since = _read_since(options.since).isoformat()
-    if options.select:
-        terms.select = options.select
     return terms
 
 
-def terms_from(stored: StoredTerms) -> Terms:
+def terms_from(stored: StoredTerms, select: str | None) -> Terms:
     return Terms(
         contracts=read_contracts(stored.baseline, stored.baseline_file) if stored.baseline else (),
         baseline_file=stored.baseline_file,
@@ -109,7 +107,7 @@ def terms_from(stored: StoredTerms) -> Terms:
         min_rate_workload=stored.min_rate_workload,
         tolerance=DEFAULT_TOLERANCE if stored.tolerance is None else stored.tolerance,
         since=_read_since(stored.since) if stored.since else None,
-        select=stored.select,
+        select=select,
     )
 
 

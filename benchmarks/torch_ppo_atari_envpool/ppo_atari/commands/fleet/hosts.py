@@ -85,7 +85,7 @@ def _read_head(line: str) -> _Head | None:
     if not separators and _letters(line) in _HEADS:  # Such as "Host name".
         return _Head(None, 1, 0)
     for separator in separators or [None]:
-        _, cells = next(_rows([line], 0, separator))
+        _, cells = next(_rows([line if separator else _COMMENT.sub("", line)], 0, separator))
         names = [_letters(cell) for cell in cells]
         for name in _HEADS:
             if name in names:

@@ -67,7 +67,7 @@ class Jobs:
         in_slurm = slurm.jobs(self._prefix)
         self._active = {}
         for name in in_slurm:
-            self._folder.job_named(name)
+            self._folder.find_or_add_job(name)
         for job in self._folder.record.jobs.values():
             state = in_slurm.get(job.name)
             if job.ending:
