@@ -16,8 +16,10 @@ from ppo_atari.config.options import Count, Options
 from ppo_atari.errors import Refused
 from ppo_atari.host.machine import describe_machine, installed_versions
 from ppo_atari.results.records import Machine
-from ppo_atari.util.files import check_writable, read_json, write_json
+from ppo_atari.util.folders import check_writable
+from ppo_atari.util.reading import read_json
 from ppo_atari.util.records import parsed, to_json
+from ppo_atari.util.writing import write_json
 
 from . import suites, tables
 from .command import run_command

@@ -9,7 +9,7 @@ from ppo_atari.envs.base import EnvFactory
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import count_costs
 from ppo_atari.results.records import Limit
-from ppo_atari.runtime.device import torch_settings
+from ppo_atari.runtime.torch_settings import torch_settings
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Seeds
 

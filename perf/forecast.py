@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo_atari.config import RunConfig
-from ppo_atari.engines.fast.engine import pools_for_an_accelerator
+from ppo_atari.engines.fast.arrangement import pools_for_an_accelerator
 
 from .launches import Launches
 from .modelled_games import COSTS, SHARES, Workers

@@ -14,8 +14,8 @@ from ppo_atari.config.flags import TrainingFlags
 from ppo_atari.config.options import Count, Options
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
+from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.runtime import device
-from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.util.text import figure, table
 
 from .command import run_command

@@ -13,7 +13,7 @@ from ppo_atari.config import RunConfig
 from ppo_atari.engines.base import Update
 from ppo_atari.engines.fast import streams
 from ppo_atari.engines.fast.engine import FastEngine
-from ppo_atari.results.records import RunCounters
+from ppo_atari.results.progress import RunCounters
 from ppo_atari.training.loop import Loop, Seeds
 
 from . import free_device

@@ -15,10 +15,11 @@ import stand_in_atari
 import stand_in_clock
 from children import executed, forked
 from ppo_atari import cli
-from ppo_atari.util.files import PACK
+from ppo_atari.util.folders import PACK
+from ppo_atari.util.hostlist import expand_hosts
 from remote import Remote
 from scenarios import SIMULATED
-from support import STAND_INS, TESTS, Trainee, ppo_atari_after
+from support import STAND_INS, TESTS, Trainee, ppo_atari_after, strict
 
 settings.register_profile(
     "seeded",
@@ -30,6 +31,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell ignores SIGINT in what it starts in the background, and the children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("milabench"):  # The first of them installs torch.
+            item.add_marker(pytest.mark.timeout(2400))
 
 
 def pytest_runtest_setup(item):
@@ -100,6 +107,22 @@ def refused(run):
         return line
 
     return refused
+
+
+@pytest.fixture
+def fleet(run):
+    """Judge the folder `fleet`, and return each node's JSON by its host."""
+
+    def fleet(*words, status=1):
+        found = strict(run("fleet", "fleet", "--json", *words, status=status).out)
+        assert found["passed"] == (found["verdict"] == "pass") == (status == 0)
+        for key, verdict in (("failing_hosts", "fail"), ("rerun_hosts", "inconclusive")):
+            labels = {node["host"] for node in found["nodes"] if node["verdict"] == verdict}
+            hosts = {label.split(" (")[0] for label in labels if not label.endswith("/")}
+            assert set(expand_hosts(found[key])) == hosts
+        return {node["host"]: node for node in found["nodes"]}
+
+    return fleet
 
 
 @pytest.fixture

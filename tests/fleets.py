@@ -9,11 +9,11 @@ from unittest import mock
 
 import numpy as np
 
-from ppo_atari.bench.workloads import find_workload
 from ppo_atari.config import Config
+from ppo_atari.launch.workloads import find_workload
 from ppo_atari.measurements.workload_names import OUR_NAME, shipped_names, short_name
 from ppo_atari.results.parts import Part
-from ppo_atari.results.records import Iteration
+from ppo_atari.results.progress import Iteration
 from ppo_atari.training.folder import OpenRun
 from ppo_atari.training.recorder import Files
 from ppo_atari.training.state import RunState

@@ -17,7 +17,7 @@ from perf.trainers import NCHW, TICK, read_config
 from ppo_atari import Config, RunFailed
 from ppo_atari.envs.base import Spaces
 from ppo_atari.networks import Architecture, find_architecture
-from ppo_atari.util.files import PACK
+from ppo_atari.util.folders import PACK
 from support import ROOT, strict
 
 TINY = Work(envs=1, minibatches=1, measured=2, steps=4)

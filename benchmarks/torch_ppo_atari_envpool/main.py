@@ -12,7 +12,8 @@ from ppo_atari.commands.train import read_flags
 from ppo_atari.config import Config
 from ppo_atari.envs.atari import find_envs
 from ppo_atari.host.cpus import find_budget
-from ppo_atari.runtime.launcher import Process, join_launch, read_launcher
+from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.siblings import Process, join_launch
 from ppo_atari.training.console import Console, say_that_it_is_finished
 from ppo_atari.training.voir_events import Voir, connect_to_voir
 

@@ -13,7 +13,7 @@ from ppo_atari.commands.sweep.command import SweepOptions
 from ppo_atari.config import command_line
 from ppo_atari.config.options import describe
 from ppo_atari.envs.atari import AtariFactory
-from ppo_atari.util.files import PACK, default_parent
+from ppo_atari.util.folders import PACK, default_parent
 from support import FORMAT_1, SHORT, result_in, strict, words
 
 pytestmark = pytest.mark.toy_atari

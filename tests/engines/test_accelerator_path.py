@@ -14,9 +14,9 @@ import torch
 import ppo_atari
 import scenarios
 from ppo_atari import Config, RunFailed
+from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.runtime import device
-from ppo_atari.runtime.device import MIOPEN_CHANNELS_LAST, torch_settings
-from ppo_atari.runtime.launch_protocol import LauncherInfo
+from ppo_atari.runtime.torch_settings import MIOPEN_CHANNELS_LAST, torch_settings
 from ppo_atari.training import limit
 from ppo_atari.training.check_inputs import ScriptedPool
 from ppo_atari.training.self_check import SelfCheck

@@ -14,10 +14,10 @@ import scenarios
 from ppo_atari.algorithms import ALGORITHMS, ppo
 from ppo_atari.algorithms.optimisers import Adam, PlainOptimiser
 from ppo_atari.algorithms.ppo import Ppo, PpoTargets
-from ppo_atari.engines.fast.tuned import TunedLearner
+from ppo_atari.engines.fast.tuned_learner import TunedLearner
 from ppo_atari.errors import Refused, RunFailed
+from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks.models import NatureCnn, heads_in_float32
-from ppo_atari.runtime.launch_protocol import LauncherInfo
 from scenarios import TOY
 from support import flat, relative_error
 from toys import cues

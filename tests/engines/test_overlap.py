@@ -9,10 +9,10 @@ from fleets import write_lines
 from folders import output_folder, steady
 from ppo_atari import RunFailed
 from ppo_atari.engines.fast.learner import AutogradLearner
-from ppo_atari.engines.fast.rollout import Player
+from ppo_atari.engines.fast.players import Player
 from ppo_atari.engines.fast.streams import MINIBATCHES_IN_FLIGHT
 from ppo_atari.networks.base import forward
-from ppo_atari.results.records import RunCounters
+from ppo_atari.results.progress import RunCounters
 from ppo_atari.runtime.device import DeviceSpan
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop

@@ -9,7 +9,7 @@ import torch
 
 import scenarios
 from ppo_atari import Config
-from ppo_atari.engines.fast.engine import arrange
+from ppo_atari.engines.fast.arrangement import arrange
 from ppo_atari.envs.atari import AtariPool
 from scenarios import CAPTURED, GAME, SIMULATED
 from support import PATIENCE, SHORT, Trainee, result_in, words

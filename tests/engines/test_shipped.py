@@ -11,7 +11,6 @@ from ppo_atari.algorithms.base import log_prob
 from ppo_atari.algorithms.impala import Impala
 from ppo_atari.algorithms.optimisers import Adam, PlainOptimiser, RmsProp, clip_divisor
 from ppo_atari.algorithms.ppo import Ppo, PpoTargets
-from ppo_atari.bench.workloads import workload_changes
 from ppo_atari.config import Config
 from ppo_atari.definitions import source
 from ppo_atari.definitions.shipped import DIGESTS, describe_edit, is_shipped, source_of
@@ -25,11 +24,12 @@ from ppo_atari.engines.fast.hand_written import (
 from ppo_atari.engines.fast.obstacles import find_obstacle_in_loss
 from ppo_atari.engines.fast.tuned import TunedNetwork
 from ppo_atari.envs.vector import VectorEnvFactory
+from ppo_atari.launch.changes import workload_changes
+from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks import models
 from ppo_atari.networks.base import forward, trainable
 from ppo_atari.networks.models import NatureCnn, ResNet
-from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.util.files import PACK
+from ppo_atari.util.folders import PACK
 from support import SMALL, relative_error
 from toys import cues
 

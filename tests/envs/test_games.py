@@ -3,7 +3,8 @@ import pytest
 
 import ppo_atari
 from ppo_atari import Config, RunFailed
-from ppo_atari.envs.atari import AtariFactory, atari_ids, resolve_game
+from ppo_atari.envs.atari import AtariFactory
+from ppo_atari.envs.game_names import atari_ids, resolve_game
 from support import SHORT, lines_in, result_in, words
 from toys import Steady, vector
 

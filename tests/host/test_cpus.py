@@ -14,12 +14,12 @@ from ppo_atari import Config, Refused
 from ppo_atari.config.config import BatchShape
 from ppo_atari.engines.fast.engine import FastEngine
 from ppo_atari.envs.base import Spaces
-from ppo_atari.host import limits
+from ppo_atari.host import memory
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.gpus import gpu_node
+from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks.base import Costs
 from ppo_atari.runtime.device import free_memory
-from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.launcher import read_launcher
 from support import SHORT, result_in, words
 
@@ -230,10 +230,10 @@ def test_a_rollout_must_fit_the_cgroup_and_the_device(tmp_path):
         Config().with_defaults(), batch, spaces, costs, torch.device("cpu")
     )
     with pytest.raises(Refused, match=r"needs 0\.47 GB .* the device has 0\.10 GB"):
-        limits.check_fits(batch, needed, 1, device_free=10**8, root=tmp_path)
+        memory.check_fits(batch, needed, 1, device_free=10**8, root=tmp_path)
     root = tree(tmp_path, V2 | {"sys/fs/cgroup/job/memory.max": 2 * 10**8})
     with pytest.raises(Refused, match=r"needs 0\.63 GB .* the cgroup has 0\.20 GB"):
-        limits.check_fits(batch, needed, 1, device_free=None, root=root)
+        memory.check_fits(batch, needed, 1, device_free=None, root=root)
 
 
 @pytest.mark.parametrize(("is_integrated", "free"), [(1, None), (0, 1000)])

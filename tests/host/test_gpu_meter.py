@@ -6,7 +6,8 @@ import pytest
 
 import scenarios
 import stand_in_nvml
-from ppo_atari.host.gpus import GpuMeter, Sensors
+from ppo_atari.host.gpu_meter import GpuMeter
+from ppo_atari.host.sensors import Sensors
 from ppo_atari.results.records import GpuHealth, Limit
 from scenarios import SIMULATED, TOY
 from support import result_in, strict

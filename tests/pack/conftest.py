@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from children import executed
-from ppo_atari.util.files import PACK
+from ppo_atari.util.folders import PACK
 from support import MILABENCH, STAND_INS
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ppo_atari.util.files import PACK
+from ppo_atari.util.folders import PACK
 from support import ROOT
 
 installing = runpy.run_path(str(PACK / "tools" / "installing.py"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from folders import data_file, gpu_reading, steady
-from ppo_atari.util.files import PACK
+from ppo_atari.util.folders import PACK
 from support import (
     ENDLESS,
     MILABENCH,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import pretend_node
-from ppo_atari.util.files import PACK
+from ppo_atari.util.folders import PACK
 from support import MILABENCH, PPO_ATARI, ROOT, SMALL, result_in, strict, words
 
 pytestmark = [pytest.mark.toy_atari, pytest.mark.two_cpus]

@@ -19,7 +19,7 @@ from ppo_atari import Refused, RunFailed
 from ppo_atari.errors import Diverged
 from ppo_atari.results.segments import read_segments
 from ppo_atari.training.checkpoint import load_checkpoint
-from ppo_atari.util.files import WriteFailed
+from ppo_atari.util.writing import WriteFailed
 from remote import as_ranks
 from support import lines_in, result_in
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ppo_atari.engines.fast.engine import FastEngine
-from ppo_atari.host.limits import FLAGS_TO_LOWER
+from ppo_atari.host.memory import FLAGS_TO_LOWER
 from ppo_atari.training.checkpoint import load_checkpoint
 from support import (
     ENDLESS,
@@ -64,7 +64,7 @@ def test_a_signal_ends_the_run_without_finishing_the_phase(signalled, place, nth
 
 
 def test_a_signal_saves_the_last_finished_iteration(signalled, run):
-    place = "ppo_atari.engines.fast.tuned.TunedLearner.step"
+    place = "ppo_atari.engines.fast.tuned_learner.TunedLearner.step"
     child = signalled(place, 7, signal.SIGTERM, checkpoint_every=None)
     assert child.wait() == 143
     assert "interrupted after 48 steps, with 2 rates\nTo continue, give --resume" in child.output

@@ -16,9 +16,9 @@ import scenarios
 from folders import output_folder, steady
 from planted import plant
 from ppo_atari import Config, RunFailed
+from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.runtime import device
-from ppo_atari.runtime.device import torch_settings
-from ppo_atari.runtime.launch_protocol import LauncherInfo
+from ppo_atari.runtime.torch_settings import torch_settings
 from ppo_atari.training import limit, whole_device
 from ppo_atari.training.self_check import SelfCheck
 from scenarios import CAPTURED, GAME, SIMULATED, TOY

@@ -3,8 +3,9 @@
 from ppo_atari.api import evaluate, load_policy, train
 from ppo_atari.config import Config
 from ppo_atari.errors import Refused, RunFailed
-from ppo_atari.results.human_scores import Evaluation
-from ppo_atari.results.records import Episode, Iteration, Result
+from ppo_atari.results.evaluation import Evaluation
+from ppo_atari.results.progress import Episode, Iteration
+from ppo_atari.results.records import Result
 from ppo_atari.version import __version__
 
 __all__ = [

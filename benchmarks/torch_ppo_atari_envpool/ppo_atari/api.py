@@ -11,10 +11,12 @@ from ppo_atari.config.config import CUSTOM_ENVS, EvalConfig
 from ppo_atari.config.flags import Needs, TrainingFlags, flags_marked
 from ppo_atari.config.options import flag
 from ppo_atari.errors import Refused
-from ppo_atari.host.cpus import unbound
-from ppo_atari.results.human_scores import Evaluation
-from ppo_atari.results.records import Iteration, Result
-from ppo_atari.runtime.launcher import Process, read_launcher
+from ppo_atari.host.binding import unbound
+from ppo_atari.results.evaluation import Evaluation
+from ppo_atari.results.progress import Iteration
+from ppo_atari.results.records import Result
+from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.siblings import Process
 
 if TYPE_CHECKING:
     from gymnasium.vector import VectorEnv

@@ -1,20 +1,15 @@
 """The `ppo-atari` command: picks a subcommand, and turns its errors into a line and a status."""
 
-import contextlib
 import difflib
 import importlib
-import io
 import logging
-import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, TextIO, cast
+from collections.abc import Callable, Sequence
 
 from ppo_atari.errors import ERROR_PREFIX, Interrupted, Refused, RunFailed, VerdictFailed
-from ppo_atari.host.cpus import unbound
+from ppo_atari.host.binding import unbound
+from ppo_atari.util.streams import discard, guarded_console
 from ppo_atari.util.text import printable, table
 from ppo_atari.version import __version__
 
@@ -120,57 +115,3 @@ class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
-
-
-# Standard streams whose trouble cannot end the work.
-
-
-class _Forgiving:
-    """After an error, such as a closed pipe or a full disk, its output is thrown away."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        self._try(self._stream.write, text)
-        return len(text)
-
-    def flush(self) -> None:
-        self._try(self._stream.flush)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def _try(self, call: Callable[..., object], *arguments: object) -> None:
-        try:
-            call(*arguments)
-        except BlockingIOError:  # The reader is only behind.
-            pass
-        except OSError:
-            discard(self._stream)
-
-
-def discard(stream: TextIO) -> None:
-    """Sends it to /dev/null, so that Python does not fail on it again at exit."""
-    with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
-
-
-@contextmanager
-def guarded_console(output_is_only_progress: bool) -> Iterator[None]:
-    """Trouble with standard output stays an error where that output is the command's result."""
-    for descriptor in range(3):
-        try:
-            os.fstat(descriptor)
-        except OSError:  # It was closed, and one of our files would get its number.
-            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-    out, errors = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
-    if isinstance(out, io.TextIOWrapper):
-        with suppress(OSError):  # It flushes and seeks, either of which may be what is broken.
-            out.reconfigure(errors="backslashreplace")
-    forgiven: Any = _Forgiving(out) if output_is_only_progress else out
-    with (
-        contextlib.redirect_stdout(forgiven),
-        contextlib.redirect_stderr(cast(TextIO, _Forgiving(errors))),
-    ):
-        yield

@@ -15,7 +15,7 @@ from typing import Any
 
 PACK = Path(__file__).absolute().parents[1]
 # By its path, because milabench's interpreter does not have our package's dependencies.
-protocol = runpy.run_path(str(PACK / "ppo_atari/runtime/launch_protocol.py"))
+protocol = runpy.run_path(str(PACK / "ppo_atari/launch/protocol.py"))
 
 Entry = Mapping[str, Any]
 Option = Callable[..., Any]
@@ -115,7 +115,7 @@ def named_for_its_flags(entry: Entry, own_flags: Sequence[str], has_gpus: bool) 
         gpu_assigned=has_gpus, typed_flags=_typed_flags(), workload_flags=list(own_flags)
     )
     answer = subprocess.run(
-        [_python(entry), "-m", "ppo_atari.bench.workloads"],
+        [_python(entry), "-m", "ppo_atari.launch.changes"],
         cwd=PACK,
         env=os.environ | told.as_variables(),
         capture_output=True,

@@ -1,34 +1,31 @@
 """`ppo-atari bench`: main.py under the real voir, for those who have no milabench."""
 
 import os
+import statistics
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from ppo_atari.bench.processes import (
-    Command,
-    Display,
-    commands_for,
-    find_gpus,
-    log_a_failure,
-    run_all,
-)
-from ppo_atari.bench.workloads import find_workload, workload_like
 from ppo_atari.commands import compare
 from ppo_atari.commands.report import Report
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.flags import override
 from ppo_atari.config.options import Options
-from ppo_atari.envs.atari import resolve_game
+from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.machine import host_name
+from ppo_atari.launch.commands import Command, commands_for, find_gpus, log_a_failure
+from ppo_atari.launch.like import workload_like
+from ppo_atari.launch.processes import run_all
+from ppo_atari.launch.workloads import find_workload
 from ppo_atari.measurements.loading import load_run
 from ppo_atari.measurements.rows import Measurement
 from ppo_atari.output.writing import Outputs
 from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
-from ppo_atari.util.files import LockedFolder, default_parent, new_folder
+from ppo_atari.util.folders import LockedFolder, default_parent, new_folder
+from ppo_atari.util.progress import ProgressBar
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import is_file_name
 from ppo_atari.verdicts.assessment import assess_run
@@ -124,3 +121,27 @@ def _new_run_folder(options: BenchOptions) -> LockedFolder:
     if (parent / name).is_dir() and any((parent / name).iterdir()):
         raise Refused(f"--run-name {name!r}: {parent / name} holds a run already; choose another")
     return LockedFolder(parent / name, "--base")
+
+
+class Display:
+    """One bar for all the processes, under whatever else they print."""
+
+    def __init__(self, commands: Sequence[Command]) -> None:
+        several = len(commands) > 1
+        self._prefixes = [f"[{c.tag[-1]}] " if several else "" for c in commands]
+        self._done = [0] * len(commands)
+        self._rates: dict[int, float] = {}
+        self._bar = ProgressBar("iteration", total=1)
+        self.close = self._bar.close
+
+    def show(self, process: int, entry: Any) -> None:
+        if entry.event == "line" and entry.data.strip():
+            line = self._prefixes[process] + entry.data.rstrip()
+            self._bar.say(line, is_error=entry.pipe == "stderr")
+        elif entry.event == "data" and "rate" in entry.data:
+            self._rates[process] = entry.data["rate"]
+        elif entry.event == "data" and "progress" in entry.data:
+            self._done[process], self._bar.total = entry.data["progress"]
+            rates = self._rates.values()
+            note = f"{statistics.fmean(rates):,.0f} steps/s" if rates else "warm-up"
+            self._bar.show(min(self._done), note if min(self._done) < self._bar.total else "done")

@@ -15,7 +15,7 @@ from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.measurements import explanation
-from ppo_atari.measurements.milabench_log import columns_of
+from ppo_atari.measurements.milabench_columns import columns_of
 from ppo_atari.measurements.rows import describe_differences, grouped, label, readable
 from ppo_atari.measurements.uncertainty import LEVEL
 from ppo_atari.measurements.workload_names import QUESTIONS, short_name

@@ -17,7 +17,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.measurements import explanation
 from ppo_atari.measurements.aggregate import LAST_GAMES, aggregate
 from ppo_atari.measurements.loading import is_a_run, load_run
-from ppo_atari.measurements.milabench_log import columns_of
+from ppo_atari.measurements.milabench_columns import columns_of
 from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.measurements.uncertainty import LEVEL, running_mean
 from ppo_atari.measurements.workload_names import short_name
@@ -34,14 +34,8 @@ from ppo_atari.output.document import (
     Text,
 )
 from ppo_atari.output.writing import Outputs
-from ppo_atari.results.records import (
-    RECENT_GAMES,
-    SWEEP_FILE,
-    GpuHealth,
-    SelfCheckOutcome,
-    excess,
-    merged_checks,
-)
+from ppo_atari.results.progress import RECENT_GAMES
+from ppo_atari.results.records import SWEEP_FILE, GpuHealth, SelfCheckOutcome, excess, merged_checks
 from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted, figure
 from ppo_atari.verdicts import noise

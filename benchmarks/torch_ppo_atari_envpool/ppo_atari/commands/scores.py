@@ -17,6 +17,7 @@ from ppo_atari.config.options import Options, as_typed
 from ppo_atari.errors import Refused
 from ppo_atari.measurements import explanation
 from ppo_atari.measurements.aggregate import LAST_GAMES, aggregate
+from ppo_atari.measurements.interquartile import bootstrap_interval, interquartile_mean
 from ppo_atari.measurements.loading import load
 from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.measurements.uncertainty import LEVEL, running_mean
@@ -24,7 +25,6 @@ from ppo_atari.output.document import Block, Chart, Charts, Document, Facts, Lin
 from ppo_atari.output.writing import Outputs
 from ppo_atari.util.text import counted, figure
 
-RESAMPLES = 10_000
 _CURVE_POINTS = 200
 _COLUMNS = ("env_id", "seed", "mean", "human_normalised", "games", "steps")
 _HEAD = (*_COLUMNS, "group", "settings", "folders")
@@ -150,31 +150,6 @@ def _group(number: int, settings: dict[str, Any], games: Sequence[Game]) -> Grou
         return Group(number, settings)
     iqm = float(interquartile_mean(by_game))
     return Group(number, settings, len(by_game), iqm, bootstrap_interval(by_game))
-
-
-# The interquartile mean and its stratified bootstrap interval (Agarwal et al. 2021).
-
-
-def interquartile_mean(by_game: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
-    """The last axis of each game holds its seeds. Games weigh the same, however many those are."""
-    counts = [scores.shape[-1] for scores in by_game]
-    weights = np.concatenate([np.full(count, 1 / count / len(counts)) for count in counts])
-    # With equal counts only whole runs are cut, as in the paper's own code.
-    cut = sum(counts) // 4 / sum(counts) if len(set(counts)) == 1 else 0.25
-    scores = np.concatenate(by_game, axis=-1)
-    order = scores.argsort(-1)
-    kept = np.diff(weights[order].cumsum(-1).clip(cut, 1 - cut), prepend=cut)
-    return np.asarray((np.take_along_axis(scores, order, -1) * kept).sum(-1) / kept.sum(-1))
-
-
-def bootstrap_interval(by_game: Sequence[NDArray[np.float64]]) -> tuple[float, float] | None:
-    """The seeds are drawn again within each game. None if a game has only one."""
-    if min(map(len, by_game)) < 2:
-        return None
-    generator = np.random.default_rng(0)
-    means = interquartile_mean([generator.choice(x, (RESAMPLES, len(x))) for x in by_game])
-    low, high = np.quantile(means, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
-    return float(low), float(high)
 
 
 def _document(rows: Sequence[Measurement], notes: list[Note]) -> Document:

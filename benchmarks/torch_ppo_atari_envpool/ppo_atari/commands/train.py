@@ -7,20 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ppo_atari.bench.workloads import find_workload
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.config import EvalConfig, VoirOptions
 from ppo_atari.config.flags import override
 from ppo_atari.config.options import Options
 from ppo_atari.errors import RunFailed
+from ppo_atari.launch.protocol import LauncherInfo
+from ppo_atari.launch.workloads import find_workload
 from ppo_atari.output.writing import save
 from ppo_atari.results.records import RESULT_FILE
-from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.launcher import Process, join_launch, read_launcher
+from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.siblings import Process, join_launch
 from ppo_atari.runtime.stopping import stop_on_signals
 from ppo_atari.training.console import Console, say_that_it_is_finished
-from ppo_atari.util.files import check_writable, json_bytes, json_text
+from ppo_atari.util.folders import check_writable
 from ppo_atari.util.text import counted, printable
+from ppo_atari.util.writing import json_bytes, json_text
 
 log = logging.getLogger(__name__)
 

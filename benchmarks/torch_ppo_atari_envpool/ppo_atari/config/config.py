@@ -11,7 +11,7 @@ from ppo_atari.config.flags import UNROLLS_PER_STEP, CountOrZero, TrainingFlags,
 from ppo_atari.config.options import Count, EpisodeSteps, Options, Seed
 from ppo_atari.errors import Refused
 from ppo_atari.util import extras
-from ppo_atari.util.files import check_writable
+from ppo_atari.util.folders import check_writable
 from ppo_atari.util.records import Range
 
 ENVS_PER_CPU = 4

@@ -19,8 +19,8 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from ppo_atari.envs.atari import plain_game_name
 from ppo_atari.envs.base import Frames
+from ppo_atari.envs.game_names import plain_game_name
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 

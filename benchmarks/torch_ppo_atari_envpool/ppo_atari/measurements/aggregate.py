@@ -9,7 +9,8 @@ from statistics import fmean
 
 from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.results.output_folder import LoggedIteration
-from ppo_atari.results.records import PHASES, Energy
+from ppo_atari.results.progress import PHASES
+from ppo_atari.results.records import Energy
 
 LAST_GAMES = 100
 

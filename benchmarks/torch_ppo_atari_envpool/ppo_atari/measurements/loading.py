@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from ppo_atari.errors import Refused
+from ppo_atari.launch.protocol import unchanged_name
 from ppo_atari.measurements import milabench_log
 from ppo_atari.measurements.milabench_log import Entry
 from ppo_atari.measurements.reading import (
@@ -21,8 +22,8 @@ from ppo_atari.measurements.reading import (
 from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.measurements.workload_names import OUR_NAME, RETIRED_NAME, is_selected
 from ppo_atari.results.records import RESULT_FILE
-from ppo_atari.runtime.launch_protocol import unchanged_name
-from ppo_atari.util.text import ProgressBar, natural_order
+from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.text import natural_order
 
 _MANY_RUNS = 20
 

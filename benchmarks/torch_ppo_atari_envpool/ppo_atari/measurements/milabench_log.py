@@ -1,17 +1,15 @@
-"""milabench's log of one process, a .data file, and the columns of its report."""
+"""milabench's log of one process, which is a .data file."""
 
 import math
 import re
-import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from ppo_atari.errors import ERROR_PREFIX, Refused
-from ppo_atari.util.files import read_json_lines
-from ppo_atari.util.records import Range, parsed, stored_as
+from ppo_atari.util.reading import read_json_lines
+from ppo_atari.util.records import Range, parsed
 
 _Time = Annotated[float, Range(0, 1e11)]
 
@@ -151,56 +149,3 @@ def _add_data(log: DataLog, data: _Data, before: float, where: str) -> float:
             memory = next(iter(gpu.memory), 0)
             log.readings.append(GpuReading(device, now, memory, gpu.load or 0, watts))
     return now
-
-
-# milabench's own figures. They are printed, and decide nothing.
-
-
-class Process(NamedTuple):
-    """What milabench's report knows of one."""
-
-    device: str | None
-    rates: list[float]
-    readings: list[GpuReading]
-    has_failed: bool
-
-
-@dataclass(frozen=True)
-class Columns:
-    fail: int
-    n: int
-    perf: float | None
-    sem_percent: Annotated[float | None, stored_as("sem%")]
-    std_percent: Annotated[float | None, stored_as("std%")]
-    peak_memory: float | None
-    score: float | None
-
-
-def columns_of(processes: Sequence[Process]) -> Columns:
-    kept = _trimmed(rate for one in processes for rate in one.rates)
-    perf = statistics.fmean(kept) if kept else None
-    std = 100 * statistics.pstdev(kept) / perf if perf else None
-    rates, memory = defaultdict(list), defaultdict(list)
-    for one in processes:
-        for rate in one.rates if one.device is not None else ():
-            rates[one.device].append(rate)
-        for reading in one.readings:
-            if reading.load != 0 and reading.memory != 1:
-                memory[reading.device].append(reading.memory)
-    total = sum(statistics.fmean(_trimmed(own)) for own in rates.values()) or perf
-    failed = sum(one.has_failed for one in processes)
-    return Columns(
-        fail=failed,
-        n=len(processes),
-        perf=perf,
-        sem_percent=None if std is None else std / math.sqrt(len(kept)),
-        std_percent=std,
-        peak_memory=max((_trimmed(used)[-1] for used in memory.values()), default=None),
-        score=None if total is None else total * (1 - failed / len(processes)),
-    )
-
-
-def _trimmed(values: Iterable[float]) -> list[float]:
-    """Without the lowest and the highest, when there are five or more."""
-    ordered = sorted(values)
-    return ordered[1:-1] if len(ordered) >= 5 else ordered

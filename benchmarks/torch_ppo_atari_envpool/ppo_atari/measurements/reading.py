@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ppo_atari.config import command_line
 from ppo_atari.config.flags import TrainingFlags, as_stored
 from ppo_atari.errors import STOP_SIGNALS, Refused
+from ppo_atari.launch.protocol import unchanged_name
 from ppo_atari.measurements import milabench_log
 from ppo_atari.measurements.milabench_log import DataLog, Entry
 from ppo_atari.measurements.rows import Measurement, Workload, grouped
@@ -28,7 +29,6 @@ from ppo_atari.results.records import (
     StoredResult,
 )
 from ppo_atari.results.segments import read_segments
-from ppo_atari.runtime.launch_protocol import unchanged_name
 from ppo_atari.util.records import parsed
 from ppo_atari.util.text import natural_order
 

@@ -11,11 +11,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from ppo_atari.config.flags import Needs, Role, TrainingFlags, flags_marked
 from ppo_atari.config.options import flag
-from ppo_atari.measurements.milabench_log import DataLog, GpuReading, Process
+from ppo_atari.launch.protocol import selects_a_device
+from ppo_atari.measurements.milabench_columns import Process
+from ppo_atari.measurements.milabench_log import DataLog, GpuReading
 from ppo_atari.measurements.workload_names import full_name
 from ppo_atari.results.output_folder import LoggedGame, LoggedIteration, read_log
 from ppo_atari.results.records import EPISODES_FILE, StoredResult
-from ppo_atari.runtime.launch_protocol import selects_a_device
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

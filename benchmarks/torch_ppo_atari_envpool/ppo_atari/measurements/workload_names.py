@@ -1,7 +1,7 @@
 """A workload's full name, which its files have, and the short one that people type."""
 
-from ppo_atari.runtime.launch_protocol import unchanged_name
-from ppo_atari.util.files import PACK
+from ppo_atari.launch.protocol import unchanged_name
+from ppo_atari.util.folders import PACK
 
 OUR_NAME = "torch_ppo_atari_envpool"
 RETIRED_NAME = "torchatari"

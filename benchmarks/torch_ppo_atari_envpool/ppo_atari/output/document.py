@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ppo_atari.util.files import json_text
 from ppo_atari.util.records import to_json
 from ppo_atari.util.text import printable
+from ppo_atari.util.writing import json_text
 
 CHECKSUM_COLUMN = "checksum"
+PAGE_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 class Heading(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ppo_atari.output.charts import picture
 from ppo_atari.output.document import (
+    PAGE_POLICY,
     Block,
     Cell,
     Chart,
@@ -19,7 +20,6 @@ from ppo_atari.output.document import (
     Text,
     ToPaste,
 )
-from ppo_atari.output.writing import PAGE_POLICY
 from ppo_atari.util.text import printable
 
 _ROWS_IN_A_BLOCK = 16

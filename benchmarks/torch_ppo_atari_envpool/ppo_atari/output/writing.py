@@ -9,10 +9,18 @@ from pathlib import Path
 from typing import TextIO
 
 from ppo_atari.errors import Refused
-from ppo_atari.output.document import CHECKSUM_COLUMN, Document, as_csv, as_json, as_text, checksum
-from ppo_atari.util.files import check_writable, make_folder, writing
+from ppo_atari.output.document import (
+    CHECKSUM_COLUMN,
+    PAGE_POLICY,
+    Document,
+    as_csv,
+    as_json,
+    as_text,
+    checksum,
+)
+from ppo_atari.util.folders import check_writable, make_folder
+from ppo_atari.util.writing import writing
 
-PAGE_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _SUFFIXES = {"--html": (".html", ".htm"), "--csv": (".csv",)}
 
 

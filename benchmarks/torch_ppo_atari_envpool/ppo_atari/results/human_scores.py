@@ -4,12 +4,6 @@ They are DeepMind's, as tabulated in DQN Zoo (Quan and Ostrovski 2020, dqn_zoo/a
 games with up to 30 no-op starts that are cut at 108,000 frames.
 """
 
-import statistics
-from dataclasses import dataclass, field
-from typing import Any
-
-from ppo_atari.results.records import SCHEMA
-
 RANDOM_AND_HUMAN = {
     "Alien-v5": (227.8, 7127.7),
     "Amidar-v5": (5.8, 1719.5),
@@ -80,35 +74,3 @@ def human_normalised(env_id: str, score: float, cut_at: int | None = None) -> fl
         return None
     random, human = RANDOM_AND_HUMAN[env_id]
     return (score - random) / (human - random)
-
-
-# The outcome of an evaluation.
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    env_id: str
-    returns: list[float]
-    """The unclipped score of each game."""
-    lengths: list[int]
-    truncated: int
-    """How many of the games were cut short by the time limit."""
-    settings: dict[str, Any] = field(default_factory=dict)
-    """The game's protocol, its time limit, and how the actions were chosen."""
-    file: str | None = None
-    steps: int | None = None
-    """The file whose weights played, and the steps that they were trained for, if it says."""
-
-    @property
-    def mean(self) -> float:
-        return statistics.fmean(self.returns)
-
-    @property
-    def std(self) -> float:
-        return statistics.pstdev(self.returns)
-
-    def as_json(self) -> dict[str, Any]:
-        figures = {"mean": self.mean, "std": self.std, "count": len(self.returns)}
-        cut_at = self.settings.get("max_episode_steps") if self.truncated else None
-        normalised = {"human_normalised": human_normalised(self.env_id, self.mean, cut_at)}
-        return {"schema": SCHEMA} | figures | normalised | vars(self)

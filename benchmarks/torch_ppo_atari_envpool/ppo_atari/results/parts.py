@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ppo_atari.results.output_folder import read_iterations, read_log, read_result
-from ppo_atari.results.records import PARTS_FILE, RESULT_FILE, Outcome, RunCounters
+from ppo_atari.results.progress import RunCounters
+from ppo_atari.results.records import PARTS_FILE, RESULT_FILE, Outcome
 from ppo_atari.util.records import parsed
 
 _SPEED_FLAGS = ("engine", "torch_deterministic", "compile", "cudagraphs", "env_pools")

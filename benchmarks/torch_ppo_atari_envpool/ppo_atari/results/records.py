@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from ppo_atari.results.progress import RECENT_GAMES
 from ppo_atari.util.records import stored_as, to_json
 from ppo_atari.util.text import counted, figure
 
@@ -17,118 +17,6 @@ RESULT_FILE, ITERATIONS_FILE, EPISODES_FILE = "result.json", "iterations.jsonl",
 PARTS_FILE = "parts.jsonl"
 MODEL_FILE, CHECKPOINT_FILE, VIDEO_FILE = "model.pt", "checkpoint.pt", "game.mp4"
 SWEEP_FILE, SWEEP_PLOT_FILE = "sweep.json", "sweep.png"
-
-
-# What a run logs as it goes: iterations and games.
-
-
-PHASES = ("emulation", "inference", "transfer", "update", "communication", "other")
-
-
-@dataclass(frozen=True)
-class Episode:
-    """A whole game, over all its lives, with its unclipped score."""
-
-    step: int
-    env: int
-    score: Annotated[float, stored_as("return")]
-    length: int
-    truncated: bool
-
-    def as_json(self) -> dict[str, Any]:
-        return dict(to_json(self))
-
-
-@dataclass(frozen=True)
-class Iteration:
-    """One rollout and its update. Steps and games are those of all ranks."""
-
-    iteration: int
-    steps: int
-    seconds: float
-    warmup: bool
-    phases: dict[str, float]
-    total_steps: int
-    cpu_seconds: float
-    """Processor time of this process, over all its threads."""
-    learning_rate: float
-    losses: dict[str, float]
-    episodes: list[Episode]
-    recent_return: float | None
-    """The mean score of the last 20 games, or of all while there are fewer."""
-    device_seconds: float | None = None
-    """For how long the accelerator had work, the gaps between its kernels included."""
-    loss: float | None = None
-    """The losses with their coefficients."""
-    policy_lag: int = 0
-    """The updates that came between its rollout's weights and its own update."""
-    learner_seconds: float | None = None
-    """For how long the accelerator worked on an update that ran beside a rollout."""
-    rank_phases: list[dict[str, float]] = field(default_factory=list)
-    """Each rank's own, if there are several."""
-    checkpoint_seconds: float = 0.0
-    """Those of its `seconds` that went to saving a checkpoint."""
-
-    @property
-    def steps_per_second(self) -> float:
-        return self.steps / self.seconds
-
-    def as_json(self) -> dict[str, Any]:
-        plain = {name: v for name, v in vars(self).items() if name not in ("losses", "episodes")}
-        return plain | self.losses
-
-
-# A run's running totals.
-
-
-RECENT_GAMES = 20
-
-
-@dataclass
-class RunCounters:
-    """A checkpoint stores them."""
-
-    iterations: int = 0
-    steps: int = 0
-    seconds: float = 0.0
-    rates: int = 0
-    measured_steps: int = 0
-    measured_seconds: float = 0.0
-    restarts: int = 0
-    recent_scores: list[float] = field(default_factory=list)
-    target_steps: int | None = None
-    target_seconds: float | None = None
-
-    @property
-    def steps_per_second(self) -> float | None:
-        return self.measured_steps / self.measured_seconds if self.rates else None
-
-    @property
-    def recent_return(self) -> float | None:
-        return statistics.fmean(self.recent_scores) if self.recent_scores else None
-
-    def add(self, steps: int, seconds: float, warmup: bool, episodes: list[Episode]) -> None:
-        self.iterations += 1
-        self.steps += steps
-        self.seconds += seconds
-        if not warmup:
-            self.add_rate(steps, seconds)
-        scores = self.recent_scores + [episode.score for episode in episodes]
-        self.recent_scores = scores[-RECENT_GAMES:]
-
-    def add_rate(self, steps: int, seconds: float) -> None:
-        self.rates += 1
-        self.measured_steps += steps
-        self.measured_seconds += seconds
-
-    def note_target(self, target: float) -> None:
-        if self.target_steps is not None:
-            return
-        if (
-            len(self.recent_scores) == RECENT_GAMES
-            and statistics.fmean(self.recent_scores) >= target
-        ):
-            self.target_steps, self.target_seconds = self.steps, self.seconds
 
 
 # What a GPU's driver said of it during a run. None is a sensor that it lacks.

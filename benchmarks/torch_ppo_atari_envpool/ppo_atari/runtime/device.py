@@ -1,11 +1,7 @@
-"""Choosing a device, what differs between devices, and torch's settings for a run."""
+"""Choosing a device, and what differs between devices."""
 
-import os
 import platform
-import tempfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import pynvml
@@ -14,8 +10,7 @@ from torch import Tensor
 
 from ppo_atari.config import RunConfig
 from ppo_atari.errors import Refused
-from ppo_atari.runtime.launch_protocol import MILABENCH, LauncherInfo
-from ppo_atari.util.threads import SharedContext
+from ppo_atari.launch.protocol import MILABENCH, LauncherInfo
 
 URGENT = -1  # The priority of a stream whose kernels go ahead of an ordinary one's.
 TORCH_ADVICE = (
@@ -204,143 +199,3 @@ def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator and oneDNN raise a plain RuntimeError.
     signs = ("can't allocate memory", "out of memory", "bad_alloc")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-
-
-# torch's switches and modes: set for a run, whatever the caller had, and put back after it.
-
-
-MIOPEN_CHANNELS_LAST = "PYTORCH_MIOPEN_SUGGEST_NHWC"
-MIOPEN_FOLDERS = ("MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR")
-
-Switches = dict[tuple[Any, str], Any]
-"""Values, by their owner and their name."""
-
-_on_accelerators: list[Switches] = []  # Of the runs that are going on now, in any thread.
-
-
-@contextmanager
-def torch_settings(config: RunConfig, device: torch.device, threads: int) -> Iterator[None]:
-    with ExitStack() as stack:
-        switches = _switches(config)
-        if is_accelerator(device):
-            if any(other != switches for other in _on_accelerators):
-                raise Refused(
-                    "another run in this process has another --precision or --torch-deterministic, "
-                    "and torch has one switch for both: run them in turn, or in two processes"
-                )
-            _on_accelerators.append(switches)
-            stack.callback(_on_accelerators.remove, switches)
-        stack.enter_context(_process_state_kept())
-        if is_accelerator(device) or not _on_accelerators:
-            _set(switches)
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(threads)
-
-        # The rest belongs to the calling thread.
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.accelerator.device_index(device.index))
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        for kind in {"cpu", device.type}:
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
-
-
-class _OlderSwitches:
-    """Inductor reads these up to torch 2.10. A getter raises if the newer switch disagrees."""
-
-    @property
-    def matmul_precision(self) -> str:
-        with suppress(RuntimeError):
-            return torch.get_float32_matmul_precision()
-        return "highest"
-
-    @matmul_precision.setter
-    def matmul_precision(self, value: str) -> None:
-        torch.set_float32_matmul_precision(value)
-
-    @property
-    def cudnn_allows_tf32(self) -> bool:
-        with suppress(RuntimeError):
-            return bool(torch.backends.cudnn.allow_tf32)
-        return True
-
-    @cudnn_allows_tf32.setter
-    def cudnn_allows_tf32(self, value: bool) -> None:
-        torch.backends.cudnn.allow_tf32 = value
-
-
-_OLDER = _OlderSwitches()
-
-
-def _switches(config: RunConfig) -> Switches:
-    """The older ones come first, because setting one of them also sets newer ones."""
-    backends: Any = torch.backends
-    # torch's own default is TF32 for convolutions, which fp32 must not get.
-    is_tf32 = config.precision == "tf32"
-    float32 = "tf32" if is_tf32 else "ieee"
-    switches: Switches = {
-        (_OLDER, "matmul_precision"): "high" if is_tf32 else "highest",
-        (_OLDER, "cudnn_allows_tf32"): is_tf32,
-        (backends.mkldnn.matmul, "fp32_precision"): "ieee",  # On a CPU tf32 is fp32.
-        (backends.cuda.matmul, "fp32_precision"): float32,
-        (backends.cudnn.conv, "fp32_precision"): float32,
-        (backends.cudnn.rnn, "fp32_precision"): float32,
-        (backends.cudnn, "deterministic"): config.torch_deterministic,
-        # On ROCm this asks for MIOpen's exhaustive search, which can take minutes for one shape.
-        # Without it MIOpen still picks its kernels, by a quick search.
-        (backends.cudnn, "benchmark"): not (config.torch_deterministic or torch.version.hip),
-    }
-    if torch.xpu.is_available():
-        switches[backends.mkldnn, "allow_tf32"] = is_tf32
-    return switches
-
-
-def _set(switches: Switches) -> None:
-    for (owner, name), value in switches.items():
-        setattr(owner, name, value)
-
-
-@SharedContext
-@contextmanager
-def _process_state_kept() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(_set, {switch: getattr(*switch) for switch in _switches(RunConfig())})
-        stack.callback(torch.set_num_threads, torch.get_num_threads())  # What new threads get.
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
-        # Without this, torch on ROCm transposes channels-last tensors around each convolution.
-        if torch.version.hip and MIOPEN_CHANNELS_LAST not in os.environ:
-            os.environ[MIOPEN_CHANNELS_LAST] = "1"
-            stack.callback(os.environ.pop, MIOPEN_CHANNELS_LAST, None)
-        # MIOpen tunes into one database in a shared home, which many processes would corrupt.
-        for name in MIOPEN_FOLDERS if torch.version.hip else ():
-            if name not in os.environ:
-                os.environ[name] = _own_folder().name
-                stack.callback(os.environ.pop, name, None)
-        yield
-
-
-@cache
-def _own_folder() -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process, because MIOpen reads its variables only once."""
-    return tempfile.TemporaryDirectory(prefix="ppo-atari-miopen-")
-
-
-@contextmanager
-def deterministic_convolutions() -> Iterator[None]:
-    cudnn = torch.backends.cudnn
-    switches: Switches = {(cudnn, "deterministic"): True, (cudnn, "benchmark"): False}
-    before = {switch: getattr(*switch) for switch in switches}
-    _set(switches)
-    try:
-        yield
-    finally:
-        _set(before)
-
-
-def repeats_its_bits(device: torch.device) -> bool:
-    """torch promises it of cuDNN's deterministic convolutions, and of no other library's."""
-    return has_graphs(device) and not torch.version.hip and bool(torch.backends.cudnn.enabled)

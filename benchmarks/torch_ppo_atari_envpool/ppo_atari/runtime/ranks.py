@@ -5,26 +5,20 @@ waiting in one. A vote blocks, so each also agrees how many collectives go ahead
 many as fit in a second. Until the last of those, a rank that has had a signal keeps working.
 """
 
-import ipaddress
 import math
-import os
-import socket
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from datetime import timedelta
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ppo_atari.errors import Interrupted, Refused, RunFailed
-from ppo_atari.runtime.device import DeviceSpan, identity, is_accelerator, name_of
-from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.stopping import PATIENCE_SECONDS, StopRequest, WaitWatch
-from ppo_atari.util.threads import start_thread
+from ppo_atari.errors import Interrupted, RunFailed
+from ppo_atari.runtime.device import DeviceSpan, is_accelerator
+from ppo_atari.runtime.stopping import StopRequest
+from ppo_atari.runtime.wait_watch import WaitWatch
 
 T = TypeVar("T")
 
@@ -184,154 +178,3 @@ def exchange(stop: StopRequest, watch: WaitWatch, waiting_for: str) -> Iterator[
             raise Interrupted(stop.signal_number) from error
         cause = str(error).strip().splitlines()[0]
         raise RunFailed(f"another rank has died or stopped answering: {cause}") from error
-
-
-# How the ranks find each other, and how they part.
-
-
-@contextmanager
-def join_ranks(
-    launcher: LauncherInfo, device: torch.device, stop: StopRequest, timeout_seconds: float
-) -> Iterator[Ranks]:
-    if launcher.world_size == 1:
-        yield Ranks(stop)
-        return
-    if dist.is_initialized():
-        raise Refused("torch.distributed is already set up: leave init_process_group to ppo_atari")
-    watch = WaitWatch(stop)
-    with watch.running(), only_loopback() if launcher.is_on_one_node else nullcontext():
-        group = _meet(launcher, device, stop, watch, timedelta(seconds=timeout_seconds))
-        try:
-            _refuse_a_shared_accelerator(group, device)
-            yield group
-        except Interrupted as interruption:
-            if not group.agreed_to_stop:
-                group.stop_all(interruption.signal_number)
-            dist.destroy_process_group()
-            raise
-        except BaseException:
-            # With NCCL this is a collective, which a rank that fails alone would wait in for ever.
-            start_thread(dist.destroy_process_group).join(PATIENCE_SECONDS)
-            raise
-        dist.destroy_process_group()
-
-
-def _meet(
-    launcher: LauncherInfo,
-    device: torch.device,
-    stop: StopRequest,
-    watch: WaitWatch,
-    timeout: timedelta,
-) -> RankGroup:
-    others = (
-        f"all {launcher.world_size} ranks to meet at {os.environ.get('MASTER_ADDR')}:"
-        f"{os.environ.get('MASTER_PORT')} (this is rank {launcher.rank}, and --peer-timeout is "
-        f"{timeout.total_seconds():g})"
-    )
-    with exchange(stop, watch, others):
-        try:
-            store = _open_store(launcher, timeout)
-        except (KeyError, ValueError) as error:
-            raise Refused(
-                f"WORLD_SIZE={launcher.world_size}: start with torchrun ({error})"
-            ) from None
-        backend = dist.get_default_backend_for_device(device)
-        rank, world_size = launcher.rank, launcher.world_size
-        with reachable_interface(store, rank, world_size):
-            dist.init_process_group(
-                backend, store=store, rank=rank, world_size=world_size, timeout=timeout
-            )
-            host_group = (
-                None if backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
-            )
-    return RankGroup(stop, watch, store, host_group)
-
-
-def _open_store(launcher: LauncherInfo, timeout: timedelta) -> dist.Store:
-    if not launcher.is_on_one_node or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return next(dist.rendezvous("env://", launcher.rank, launcher.world_size, timeout=timeout))[
-            0
-        ]
-    port, is_first = int(os.environ["MASTER_PORT"]), launcher.rank == 0
-    # Left to itself the store listens on every interface, whatever address it is given.
-    listener = socket.create_server((LOOPBACK, port)).detach() if is_first else None
-    return dist.TCPStore(
-        LOOPBACK, port, launcher.world_size, is_first, timeout, master_listen_fd=listener
-    )
-
-
-def _refuse_a_shared_accelerator(ranks: Ranks, device: torch.device) -> None:
-    """NCCL would fail at the first collective, when the envs have been built."""
-    users: dict[tuple[str, ...], int] = {}
-    for rank, (own, label) in enumerate(ranks.gather((identity(device), name_of(device)))):
-        if own and users.setdefault(own, rank) != rank:
-            raise Refused(
-                f"ranks {users[own]} and {rank} would both use one GPU, the {label} of {own[0]}: "
-                "start one rank for each GPU, and give --device no number"
-            )
-
-
-# Which network interface the ranks should use.
-#
-# By itself gloo takes the address of the host's own name. Debian and Ubuntu make that 127.0.1.1, at
-# which no other host can reach it.
-
-
-VARIABLE = "GLOO_SOCKET_IFNAME"
-LOOPBACK = "127.0.0.1"
-_KEY = "ppo_atari/address/{}"
-_ANY_PORT = 9
-
-
-def only_loopback() -> AbstractContextManager[None]:
-    """For ranks on one node. Their ports take no password, so the network must not reach them."""
-    return _variables_set(dict.fromkeys((VARIABLE, "NCCL_SOCKET_IFNAME"), "lo"))
-
-
-@contextmanager
-def reachable_interface(store: dist.Store, rank: int, world_size: int) -> Iterator[None]:
-    """Every rank enters this. The user's own choice stands, and so does a usable host name."""
-    own = _address_towards(os.environ.get("MASTER_ADDR", LOOPBACK))
-    store.set(_KEY.format(rank), own)
-    if os.environ.get(VARIABLE) or not _is_loopback(_address_towards(socket.gethostname())):
-        yield
-        return
-    if _is_loopback(own):  # This is the first node, so it looks towards one of the others.
-        others = (store.get(_KEY.format(other)).decode() for other in range(world_size))
-        own = next((_address_towards(other) for other in others if not _is_loopback(other)), own)
-    name = _interface_with(own)
-    with _variables_set({VARIABLE: name} if name else {}):
-        yield
-
-
-@contextmanager
-def _variables_set(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)
-
-
-def _address_towards(host: str) -> str:
-    """Ours, on the route to that host. Connecting a datagram socket sends nothing."""
-    with suppress(OSError, UnicodeError):
-        for family, kind, _, _, address in socket.getaddrinfo(
-            host, _ANY_PORT, type=socket.SOCK_DGRAM
-        ):
-            with suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(address)
-                return str(probe.getsockname()[0])
-    return LOOPBACK
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-def _interface_with(address: str) -> str | None:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if any(x.address == address for x in own)), None)

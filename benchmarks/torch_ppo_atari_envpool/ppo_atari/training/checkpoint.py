@@ -20,8 +20,8 @@ from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
 from ppo_atari.networks import NETWORKS, find_architecture
 from ppo_atari.networks.base import Architecture, NetworkFactory, Weights, trainable
-from ppo_atari.results.records import RunCounters
-from ppo_atari.util.files import check_version, opened
+from ppo_atari.results.progress import RunCounters
+from ppo_atari.util.reading import check_version, opened
 from ppo_atari.util.records import parsed, stored_as, to_json
 
 FORMAT, VERSION = "ppo_atari", 1

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Self
 
 from ppo_atari.config.config import FRAMES_PER_STEP
 from ppo_atari.errors import Diverged, is_an_interruption
+from ppo_atari.launch.protocol import BENCH, LauncherInfo
 from ppo_atari.measurements.loading import load
-from ppo_atari.results.records import CHECKPOINT_FILE, Iteration, StoredResult
-from ppo_atari.runtime.launch_protocol import BENCH, LauncherInfo
-from ppo_atari.util.text import ProgressBar, counted, figure, printable
+from ppo_atari.results.progress import Iteration
+from ppo_atari.results.records import CHECKPOINT_FILE, StoredResult
+from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.text import counted, figure, printable
 from ppo_atari.verdicts.assessment import assess_run
 from ppo_atari.verdicts.policy import Kind, Verdict
 

@@ -19,18 +19,18 @@ from ppo_atari.envs.base import EnvFactory, FinishedGame, Frames, Pool
 from ppo_atari.envs.description import could_be_the_same_game, describe_atari_game
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
+from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks.base import Architecture, NetworkFactory, forward
-from ppo_atari.results.human_scores import Evaluation
+from ppo_atari.results.evaluation import Evaluation
 from ppo_atari.results.output_folder import read_result
 from ppo_atari.results.records import CHECKPOINT_FILE, MODEL_FILE, RESULT_FILE, StoredResult
 from ppo_atari.runtime import device as devices
-from ppo_atari.runtime.device import torch_settings
-from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.runtime.stopping import Check
+from ppo_atari.runtime.torch_settings import torch_settings
 from ppo_atari.training.checkpoint import Model, load_model
 from ppo_atari.training.loop import Seeds
 from ppo_atari.util import extras
-from ppo_atari.util.files import write_whole
+from ppo_atari.util.writing import write_whole
 
 MOST_ENVS = 16
 

@@ -12,9 +12,11 @@ from typing import Any
 from ppo_atari.config import Config, RunConfig
 from ppo_atari.envs.base import EnvFactory
 from ppo_atari.errors import Refused
+from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks.base import Architecture
 from ppo_atari.results.output_folder import read_iterations, read_result
 from ppo_atari.results.parts import Part, in_effect, read_parts
+from ppo_atari.results.progress import RunCounters
 from ppo_atari.results.records import (
     CHECKPOINT_FILE,
     EPISODES_FILE,
@@ -23,11 +25,9 @@ from ppo_atari.results.records import (
     PARTS_FILE,
     RESULT_FILE,
     VIDEO_FILE,
-    RunCounters,
     StoredResult,
 )
 from ppo_atari.results.segments import result_of, split_into_segments
-from ppo_atari.runtime.launch_protocol import LauncherInfo
 from ppo_atari.training.checkpoint import Checkpoint, load_checkpoint
 from ppo_atari.training.resumed_flags import (
     StoredFlags,
@@ -35,14 +35,9 @@ from ppo_atari.training.resumed_flags import (
     learning_flags,
     resume_flag,
 )
-from ppo_atari.util.files import (
-    LockedFolder,
-    default_parent,
-    json_bytes,
-    new_folder,
-    size_of,
-    whole_lines,
-)
+from ppo_atari.util.folders import LockedFolder, default_parent, new_folder
+from ppo_atari.util.reading import size_of, whole_lines
+from ppo_atari.util.writing import json_bytes
 
 _FILES = (
     *(PARTS_FILE, RESULT_FILE, ITERATIONS_FILE, EPISODES_FILE),

@@ -18,7 +18,7 @@ from ppo_atari.algorithms.base import Trajectory
 from ppo_atari.engines.base import Engine, RolloutTimes, Update
 from ppo_atari.envs.base import FinishedGame
 from ppo_atari.errors import RunFailed
-from ppo_atari.results.records import PHASES, Episode, Iteration, RunCounters
+from ppo_atari.results.progress import PHASES, Episode, Iteration, RunCounters
 from ppo_atari.runtime.device import is_accelerator, synchronize
 
 # Every random number of a run, as a function of its seed.

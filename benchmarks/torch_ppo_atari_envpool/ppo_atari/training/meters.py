@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 
-from ppo_atari.host.cpus import LoadMeter
-from ppo_atari.host.gpus import GpuMeter, Sensors
+from ppo_atari.host.contention import LoadMeter
+from ppo_atari.host.gpu_meter import GpuMeter
+from ppo_atari.host.sensors import Sensors
 from ppo_atari.results.parts import Part
 from ppo_atari.results.records import Energy
 from ppo_atari.runtime.device import uuid_of

@@ -16,14 +16,16 @@ from ppo_atari.engines import ENGINES, choose_engine
 from ppo_atari.envs.atari import find_envs
 from ppo_atari.envs.base import EnvFactory
 from ppo_atari.errors import Refused, RunFailed
-from ppo_atari.host import limits
 from ppo_atari.host.cpus import CpuBudget, find_budget, pinned
+from ppo_atari.host.memory import check_fits
+from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import Architecture, constructor_of, forward
 from ppo_atari.runtime import device as devices
-from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.launcher import Process
-from ppo_atari.runtime.ranks import Ranks, join_ranks
+from ppo_atari.runtime.ranks import Ranks
+from ppo_atari.runtime.rendezvous import join_ranks
+from ppo_atari.runtime.siblings import Process
+from ppo_atari.runtime.torch_settings import torch_settings
 from ppo_atari.util import extras
 from ppo_atari.util.text import counted
 from ppo_atari.version import __version__
@@ -63,7 +65,7 @@ def claim_hardware(config: RunConfig, process: Process, budget: CpuBudget) -> It
     device = devices.choose(config, process.launcher)
     with (
         pinned(budget.cpus),
-        devices.torch_settings(config, device, budget.count),
+        torch_settings(config, device, budget.count),
         join_ranks(process.launcher, device, process.stop, config.peer_timeout) as ranks,
     ):
         yield Hardware(process, device, budget, ranks)
@@ -144,7 +146,7 @@ def _check_memory(config: RunConfig, network: Architecture, hardware: Hardware) 
     engine = ENGINES[config.engine]
     needed = engine.bytes_needed(config, batch, network.spaces, network.costs, hardware.device)
     processes = max(1, len(hardware.process.launcher.devices))
-    limits.check_fits(batch, needed, processes, devices.free_memory(hardware.device))
+    check_fits(batch, needed, processes, devices.free_memory(hardware.device))
 
 
 def _refuse_differences_between_ranks(
@@ -176,7 +178,7 @@ def try_a_step(config: RunConfig, launcher: LauncherInfo) -> str:
     config = plan_training(set_env_count(config, hardware), games, network, hardware).config
     pool = games.open(slice(0, 1), [config.seed], threads=1)
     try:
-        with devices.torch_settings(config, device, budget.count):
+        with torch_settings(config, device, budget.count):
             module = network.initial(config.seed).to(device)
             frames = torch.from_numpy(pool.frames).to(device)
             logits, _ = forward(module, frames, config.precision)

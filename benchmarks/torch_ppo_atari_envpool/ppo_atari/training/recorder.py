@@ -15,7 +15,8 @@ from pathlib import Path
 
 from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.errors import Diverged, Interrupted, Refused, RunFailed, is_an_interruption
-from ppo_atari.host.limits import FLAGS_TO_LOWER
+from ppo_atari.host.memory import FLAGS_TO_LOWER
+from ppo_atari.results.progress import Iteration
 from ppo_atari.results.records import (
     CHECKPOINT_FILE,
     EPISODES_FILE,
@@ -24,7 +25,6 @@ from ppo_atari.results.records import (
     PARTS_FILE,
     RESULT_FILE,
     VIDEO_FILE,
-    Iteration,
 )
 from ppo_atari.runtime.device import beside_other_work, is_out_of_memory, synchronize
 from ppo_atari.runtime.stopping import Check, StopRequest
@@ -33,18 +33,10 @@ from ppo_atari.training.checkpoint import Checkpoint, Model, checkpoint_bytes, m
 from ppo_atari.training.evaluation import record_game
 from ppo_atari.training.folder import OpenRun
 from ppo_atari.training.state import RunState
-from ppo_atari.util.files import (
-    FolderInUse,
-    Log,
-    WriteFailed,
-    json_bytes,
-    json_lines,
-    reserve_room,
-    size_of,
-    unwritable,
-    writing,
-)
+from ppo_atari.util.folders import FolderInUse, unwritable
+from ppo_atari.util.reading import size_of
 from ppo_atari.util.records import to_json
+from ppo_atari.util.writing import Log, WriteFailed, json_bytes, json_lines, reserve_room, writing
 
 log = logging.getLogger(__name__)
 

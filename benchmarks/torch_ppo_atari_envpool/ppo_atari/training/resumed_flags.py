@@ -17,7 +17,7 @@ from ppo_atari.config.flags import (
     flags_marked,
 )
 from ppo_atari.config.options import as_typed, flag
-from ppo_atari.envs.atari import resolve_game
+from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Refused
 from ppo_atari.results.parts import Part
 from ppo_atari.results.segments import lengths_of

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ppo_atari.bench.workloads import workload_changes
 from ppo_atari.config import ResolvedConfig
 from ppo_atari.definitions.shipped import as_workload_changes
 from ppo_atari.engines import build_engine
@@ -17,21 +16,24 @@ from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.envs.atari import find_envs
 from ppo_atari.envs.base import EnvFactory
 from ppo_atari.errors import Diverged, Refused
-from ppo_atari.host.cpus import LoadMeter, find_budget
+from ppo_atari.host.contention import LoadMeter
+from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.machine import (
     describe_machine,
     installed_versions,
     slurm_job,
     variables_to_store,
 )
+from ppo_atari.launch.changes import workload_changes
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import NetworkFactory
 from ppo_atari.results.output_folder import read_iterations
 from ppo_atari.results.parts import Part, in_effect
-from ppo_atari.results.records import Iteration, Limit, Resources, StoredResult
+from ppo_atari.results.progress import Iteration
+from ppo_atari.results.records import Limit, Resources, StoredResult
 from ppo_atari.results.segments import split_into_segments
 from ppo_atari.runtime import device as devices
-from ppo_atari.runtime.launcher import Process
+from ppo_atari.runtime.siblings import Process
 from ppo_atari.training import limit
 from ppo_atari.training.checkpoint import Checkpoint, check_state_fits
 from ppo_atari.training.folder import OpenRun, choose_folder

@@ -21,8 +21,9 @@ from torch.nn import functional
 
 from ppo_atari.engines.base import Engine
 from ppo_atari.networks.base import forward
-from ppo_atari.runtime.device import deterministic_convolutions, repeats_its_bits, synchronize
+from ppo_atari.runtime.device import synchronize
 from ppo_atari.runtime.stopping import Check
+from ppo_atari.runtime.torch_settings import deterministic_convolutions, repeats_its_bits
 
 TOLERANCE = 0.25  # Of a typical element. bfloat16 rounds by under 0.03, and a lost run is over 1.
 FEWEST_CALLS, SECONDS = 200, 1.0  # Of backward convolutions; and for further passes.

@@ -15,15 +15,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
-from ppo_atari.bench.workloads import find_workload
 from ppo_atari.errors import Refused
+from ppo_atari.launch.workloads import find_workload
 from ppo_atari.measurements.loading import load
 from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.measurements.workload_names import full_name, is_selected
 from ppo_atari.results.records import SCHEMA
-from ppo_atari.util.files import check_version, json_bytes, read_json
+from ppo_atari.util.reading import check_version, read_json
 from ppo_atari.util.records import Range, parsed, to_json
 from ppo_atari.util.text import listed
+from ppo_atari.util.writing import json_bytes
 from ppo_atari.verdicts.assessment import assess_run
 from ppo_atari.verdicts.attempts import ACCEPT_LOGS, Attempt, attempts_in
 from ppo_atari.verdicts.policy import Finding, Kind, Verdict

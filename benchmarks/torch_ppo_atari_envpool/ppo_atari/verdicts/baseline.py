@@ -5,15 +5,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from ppo_atari.bench.workloads import find_workload
 from ppo_atari.config import Config
 from ppo_atari.config.flags import Role, TrainingFlags, as_stored, flags_marked
 from ppo_atari.config.options import Count, Fraction, Positive
 from ppo_atari.errors import Refused
+from ppo_atari.launch.workloads import find_workload
 from ppo_atari.measurements.rows import HARDWARE_FACTS, Workload, describe_env
 from ppo_atari.measurements.workload_names import OUR_NAME, full_name, shipped_names, short_name
-from ppo_atari.util.files import check_version, json_bytes
+from ppo_atari.util.reading import check_version
 from ppo_atari.util.records import keys_of, parsed, refuse_other_keys, stored_as, to_json
+from ppo_atari.util.writing import json_bytes
 
 SCHEMA = 1
 

@@ -10,7 +10,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
-from ppo_atari.bench.workloads import find_workload
 from ppo_atari.commands.fleet import slurm
 from ppo_atari.commands.fleet.command import (
     JudgingOptions,
@@ -23,8 +22,9 @@ from ppo_atari.commands.fleet.hosts import read_hosts
 from ppo_atari.commands.fleet.jobs import Jobs
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.flags import override
-from ppo_atari.envs.atari import resolve_game
+from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Interrupted, Refused
+from ppo_atari.launch.workloads import find_workload
 from ppo_atari.measurements.workload_names import (
     DEFAULT_WORKLOAD,
     full_name,
@@ -33,7 +33,7 @@ from ppo_atari.measurements.workload_names import (
     short_name,
 )
 from ppo_atari.runtime.stopping import stop_on_signals
-from ppo_atari.util.files import PACK, LockedFolder, default_parent, make_folder
+from ppo_atari.util.folders import PACK, LockedFolder, default_parent, make_folder
 from ppo_atari.util.hostlist import HostNames
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import listed

@@ -16,7 +16,8 @@ from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed, VerdictFailed
 from ppo_atari.output.writing import Outputs, save_new
-from ppo_atari.util.files import check_writable, read_json
+from ppo_atari.util.folders import check_writable
+from ppo_atari.util.reading import read_json
 from ppo_atari.util.records import Range
 from ppo_atari.verdicts.acceptance import AcceptFolder, StoredTerms, accept_folder_at, load_attempts
 from ppo_atari.verdicts.baseline import baseline_bytes, read_contracts

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ppo_atari.errors import Refused
-from ppo_atari.util.files import MAX_DOCUMENT_BYTES, opened
 from ppo_atari.util.hostlist import HostNames, expand_hosts, split_items
+from ppo_atari.util.reading import MAX_DOCUMENT_BYTES, opened
 
 _FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".list", ".lst", ".hosts")
 # The first of these that a table has heads its hosts. In sinfo's, NODES is only a count.

@@ -9,9 +9,10 @@ from contextlib import closing
 from ppo_atari.commands.fleet import slurm
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.runtime.stopping import StopRequest
-from ppo_atari.util.files import LockedFolder
+from ppo_atari.util.folders import LockedFolder
 from ppo_atari.util.hostlist import for_slurm
-from ppo_atari.util.text import ProgressBar, counted, printable
+from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.text import counted, printable
 from ppo_atari.verdicts.acceptance import (
     LAST_WORDS,
     NO_SUCH_NODE,

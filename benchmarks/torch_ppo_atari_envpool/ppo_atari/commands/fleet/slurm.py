@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ppo_atari.errors import Refused, RunFailed
-from ppo_atari.runtime.launch_protocol import selects_a_device
+from ppo_atari.launch.protocol import selects_a_device
 
 _ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"),

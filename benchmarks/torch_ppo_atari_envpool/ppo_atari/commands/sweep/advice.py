@@ -9,12 +9,12 @@ from typing import Any
 from ppo_atari.measurements import explanation
 from ppo_atari.measurements.aggregate import Aggregate, aggregate
 from ppo_atari.measurements.loading import load_run
-from ppo_atari.measurements.milabench_log import columns_of
+from ppo_atari.measurements.milabench_columns import columns_of
 from ppo_atari.measurements.rows import Measurement, describe_differences, differences, grouped
 from ppo_atari.output.document import Block, Chart, Charts, Document, Facts, Line, Note, Table, Text
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE
 from ppo_atari.results.sweep import Point, Sweep
-from ppo_atari.util.files import read_record
+from ppo_atari.util.reading import read_record
 from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted, figure
 from ppo_atari.verdicts import noise

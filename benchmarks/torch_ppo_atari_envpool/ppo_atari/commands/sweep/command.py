@@ -3,50 +3,48 @@
 import itertools
 import logging
 import os
-import signal
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from ppo_atari.bench.workloads import find_workload
 from ppo_atari.commands.sweep.advice import Reading, rows_of
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.config import ENVS_PER_CPU_WITH_ACCELERATOR
 from ppo_atari.config.flags import UNSTATED_MINIBATCHES, NetworkWidth, override
 from ppo_atari.config.options import CpuCount, EnvCount, Options, flag
-from ppo_atari.envs.atari import resolve_game
-from ppo_atari.errors import ERROR_PREFIX, STOP_SIGNALS, Interrupted, Refused, RunFailed
-from ppo_atari.host import limits
-from ppo_atari.host.cpus import CpuBudget, find_budget
+from ppo_atari.envs.game_names import resolve_game
+from ppo_atari.errors import Refused, RunFailed
+from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.gpus import list_gpus
-from ppo_atari.host.machine import describe_machine, read_cpus
+from ppo_atari.host.machine import describe_machine
+from ppo_atari.launch.sweep_runner import SweepRunner
+from ppo_atari.launch.workloads import find_workload
 from ppo_atari.output.writing import Outputs
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE, SWEEP_PLOT_FILE
 from ppo_atari.results.sweep import Point, Sweep
-from ppo_atari.runtime.launch_protocol import LauncherInfo
-from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
-from ppo_atari.util.files import (
-    PACK,
+from ppo_atari.runtime.stopping import stop_on_signals
+from ppo_atari.util.folders import (
     FolderInUse,
     LockedFolder,
     check_writable,
     default_parent,
-    json_bytes,
     new_folder,
-    read_record,
 )
+from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.reading import read_record
 from ppo_atari.util.records import Range
-from ppo_atari.util.text import ProgressBar
+from ppo_atari.util.writing import json_bytes
 from ppo_atari.verdicts.checks import check_run
 from ppo_atari.verdicts.policy import BUSY_CPUS, DISTURBANCES, Verdict
 
 log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_TURN_POLLS = 30
 
 _LENGTH = {"num_iterations": 13}
 # A workload's own, which a point has no use for.
@@ -54,7 +52,6 @@ _NOT_OF_A_POINT = (
     *("num_iterations", "total_timesteps", "target_return", "max_seconds", "envs_per_cpu"),
     *("probe", "self_check", "checkpoint_every"),
 )
-_POLL_SECONDS, _TURN_POLLS = 0.1, 30
 
 
 @dataclass(frozen=True)
@@ -111,7 +108,7 @@ def run(words: Sequence[str]) -> None:
         found = _with_stored(asked, folder.path)
         if not found.sized_minibatches and config.algorithm == "ppo":
             given = override({"num_minibatches": UNSTATED_MINIBATCHES}, given)
-        runner = _Runner(
+        runner = SweepRunner(
             {"checkpoint_every": 0} | given, workload.variables if workload else {}, share
         )
         _measure(found, runner, folder)
@@ -140,66 +137,7 @@ def grid(options: SweepOptions, share: int) -> list[Point]:
     return [Point(count, budget, network_width=width) for count, budget, width in places]
 
 
-@dataclass(frozen=True)
-class _Runner:
-    flags: dict[str, Any]
-    variables: dict[str, str]
-    share: CpuBudget
-
-    def measure(self, point: Point, sweep_folder: Path, stop: StopRequest) -> None:
-        """Add a run to the point. A signal leaves it as it was, and a failure keeps its runs."""
-        stem = f"envs{point.num_envs}-cpus{point.cpus}"
-        stem += f"-width{point.network_width}" if point.network_width else ""
-        names = (stem if attempt == 1 else f"{stem}.{attempt}" for attempt in itertools.count(1))
-        folder = next(sweep_folder / name for name in names if not (sweep_folder / name).exists())
-        own = {"num_envs": point.num_envs, "cpus": point.cpus, "output_dir": folder}
-        own |= {"network_width": point.network_width} if point.network_width else {}
-        # Whole cores, and first those that are nearest to the GPU.
-        allowed = read_cpus(os.sched_getaffinity(0), limits.SYSTEM_ROOT)
-        chosen = sorted(allowed, key=lambda cpu: (cpu.id not in self.share.cpus, cpu))[: point.cpus]
-        words = command_line.to_words(self.flags | own)
-        status, cause = train_afresh(words, [cpu.id for cpu in chosen], self.variables, stop)
-        if status:
-            stop.check()
-        if status - 128 in STOP_SIGNALS:  # The point was not at fault.
-            raise Interrupted(status - 128)
-        point.cores = len({cpu.core for cpu in chosen})
-        if status == 0:
-            point.keep_only([*point.folders, folder.name])
-        elif point.folders:
-            log.warning("a repeat of %s failed, and its other runs are kept: %s", point, cause)
-        else:
-            point.status = "failed"
-            point.error = cause
-            point.folder = folder.name
-
-
-def train_afresh(
-    words: list[str], cpus: list[int], variables: Mapping[str, str], stop: StopRequest
-) -> tuple[int, str]:
-    """A fresh process on these CPUs, since a thread count is no limit. Returns how it ended."""
-    told = LauncherInfo(launcher_pid=os.getpid(), variables=list(variables))
-    with tempfile.TemporaryFile("w+", errors="replace") as errors:
-        process = subprocess.Popen(
-            [sys.executable, str(PACK / "main.py"), *words],
-            env={**os.environ, **variables, **told.as_variables()},
-            stdout=subprocess.DEVNULL,
-            stderr=errors,
-            preexec_fn=lambda: os.sched_setaffinity(0, cpus),
-        )
-        while (status := process.poll()) is None:
-            time.sleep(_POLL_SECONDS)
-            if stop.signal_number:
-                process.terminate()
-                process.wait()
-        errors.seek(0)
-        lines = [line for line in errors.read().splitlines() if not line.startswith("warning: ")]
-    if status < 0:
-        return status, f"it was killed by signal {-status} ({signal.strsignal(-status)})"
-    return status, lines[-1].removeprefix(ERROR_PREFIX) if lines else f"exit status {status}"
-
-
-def _measure(found: Sweep, runner: _Runner, folder: LockedFolder) -> None:
+def _measure(found: Sweep, runner: SweepRunner, folder: LockedFolder) -> None:
     """The repeats come in rounds, so that a change in the machine's mood reaches every point."""
     for point in found.points:
         to_repeat = set()

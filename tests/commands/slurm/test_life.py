@@ -10,7 +10,7 @@ import yaml
 
 import cluster
 import pretend_node
-from ppo_atari.util.files import PACK
+from ppo_atari.util.folders import PACK
 from support import STAND_INS
 
 pytestmark = [*cluster.MARKS, pytest.mark.toy_atari]

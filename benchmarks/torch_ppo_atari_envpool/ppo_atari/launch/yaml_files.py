@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ppo_atari.errors import Refused
-from ppo_atari.util.files import opened
+from ppo_atari.util.reading import opened
 
 MAX_BYTES = 1_000_000
 MAX_NESTING = 50

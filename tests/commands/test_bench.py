@@ -16,15 +16,15 @@ import pytest
 
 import ppo_atari
 import pretend_node
-from ppo_atari.bench.workloads import find_workload, read_workload, workload_changes
 from ppo_atari.config import Config, command_line
 from ppo_atari.errors import RunFailed
-from ppo_atari.runtime import launcher
-from ppo_atari.runtime.launch_protocol import VARIABLE, LauncherInfo
-from ppo_atari.runtime.launcher import join_siblings
+from ppo_atari.launch.changes import workload_changes
+from ppo_atari.launch.protocol import VARIABLE, LauncherInfo
+from ppo_atari.launch.workloads import find_workload, read_workload
+from ppo_atari.runtime.siblings import join_siblings
 from ppo_atari.runtime.stopping import StopRequest
 from ppo_atari.training.checkpoint import load_checkpoint
-from ppo_atari.util.files import PACK
+from ppo_atari.util.folders import PACK
 from support import (
     ENDLESS,
     FORMAT_1,
@@ -268,7 +268,9 @@ def test_a_sibling_that_never_arrives_ends_the_wait(run, monkeypatch):
 
 def test_the_wait_for_siblings_counts_from_the_last_arrival(monkeypatch):
     now, devices = [0.0], list("01234567")
-    monkeypatch.setattr(launcher, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(
+        "ppo_atari.runtime.siblings.time", SimpleNamespace(monotonic=lambda: now[0])
+    )
     stops = []
     with ExitStack() as stack:
         for device in devices[:-1]:
@@ -288,7 +290,9 @@ def test_the_wait_for_siblings_counts_from_the_last_arrival(monkeypatch):
 
 def test_a_sibling_that_computes_before_it_is_warm_has_not_stalled(spawn, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(launcher, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(
+        "ppo_atari.runtime.siblings.time", SimpleNamespace(monotonic=lambda: now[0])
+    )
     searching = spawn("sh", "-c", "while :; do :; done")
     sibling = psutil.Process(searching.popen.pid)
     stop = StopRequest()

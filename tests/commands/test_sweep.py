@@ -11,9 +11,9 @@ import pytest
 from fleets import write_lines
 from folders import output_folder, steady
 from ppo_atari.commands.sweep.advice import Reading
-from ppo_atari.commands.sweep.command import train_afresh
 from ppo_atari.config import Config, command_line
 from ppo_atari.host.machine import describe_machine
+from ppo_atari.launch.sweep_runner import train_afresh
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.runtime.stopping import StopRequest
 from support import SHORT, at_a_call, has_iterations, lines_in, result_in, strict, words

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from ppo_atari.bench.workloads import find_workload, read_workload
 from ppo_atari.errors import Refused
-from ppo_atari.util.files import PACK
+from ppo_atari.launch.workloads import find_workload, read_workload
+from ppo_atari.util.folders import PACK
 
 ENTRY = (PACK / "dev.yaml").read_text()
 

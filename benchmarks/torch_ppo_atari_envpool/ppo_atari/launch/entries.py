@@ -17,10 +17,10 @@ from pydantic import (
     model_validator,
 )
 
-from ppo_atari.bench.yaml_files import MAX_NESTING, YamlFile, read_yaml
 from ppo_atari.config.command_line import TRUTH
 from ppo_atari.config.config import VoirOptions
 from ppo_atari.errors import Refused
+from ppo_atari.launch.yaml_files import MAX_NESTING, YamlFile, read_yaml
 from ppo_atari.util.records import parsed
 
 _SECTIONS = ("argv", "voir", "plan", "env", "options")

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import stand_in_nvml
-from ppo_atari.bench.processes import commands_for, find_gpus
-from ppo_atari.bench.workloads import find_workload
 from ppo_atari.config import RunConfig
 from ppo_atari.errors import Refused
-from ppo_atari.runtime.device import MIOPEN_FOLDERS, convolution_precision, torch_settings
+from ppo_atari.launch.commands import commands_for, find_gpus
+from ppo_atari.launch.workloads import find_workload
+from ppo_atari.runtime.device import convolution_precision
 from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.torch_settings import MIOPEN_FOLDERS, torch_settings
 from support import strict
 
 VOIR = importlib.import_module("voir.instruments.gpu")

@@ -1,0 +1,52 @@
+"""How much of the CPU budget went to other work while a run was measured."""
+
+import os
+import time
+from pathlib import Path
+
+from ppo_atari.host import limits
+from ppo_atari.host.cpus import CpuBudget
+from ppo_atari.results.records import Contention
+
+CONTENDED_ABOVE = 0.1
+THROTTLED_ABOVE = 0.1
+SHORTEST_WINDOW = 1.0  # The kernel counts in ticks of 10 ms: less than this is noise.
+
+
+class LoadMeter:
+    """Measures from its creation to each `read`."""
+
+    def __init__(self, budget: CpuBudget, root: Path = limits.SYSTEM_ROOT) -> None:
+        self._budget, self._root = budget, root
+        self._started = time.perf_counter()
+        self._others = self._seconds_of_others()
+        self._throttling = limits.throttling()
+
+    def read(self) -> Contention:
+        window = time.perf_counter() - self._started
+        others = max(0.0, self._seconds_of_others() - self._others) / window
+        # Under a quota, others can be busy on our CPUs without taking from our budget.
+        spare = max(0, len(self._budget.cpus) - self._budget.count)
+        lost = max(0.0, others - spare) / self._budget.count
+        throttled = 0.0
+        for group, (held, periods) in limits.throttling().items():
+            held_before, periods_before = self._throttling.get(group, (held, periods))
+            throttled = max(throttled, (held - held_before) / max(1, periods - periods_before))
+        return Contention(
+            cpus_used_by_others=others,
+            contended=window >= SHORTEST_WINDOW and lost > CONTENDED_ABOVE,
+            throttled_share=throttled,
+            throttled=window >= SHORTEST_WINDOW and throttled > THROTTLED_ABOVE,
+        )
+
+    def _seconds_of_others(self) -> float:
+        """Steal time counts: on a virtual machine the others may be other guests."""
+        names = {f"cpu{cpu}" for cpu in self._budget.cpus}
+        ticks = 0
+        # psutil's list has no ids and leaves out offline CPUs, so a place in it is not a CPU's id.
+        for line in (self._root / "proc/stat").read_text().splitlines():
+            name, *counts = line.split()
+            if name in names:
+                user, nice, system, _idle, _wait, _irq, _soft_irq, steal = map(int, counts[:8])
+                ticks += user + nice + system + steal
+        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()

@@ -1,0 +1,1 @@
+"""Starting the processes of a workload, and what a launcher tells them."""

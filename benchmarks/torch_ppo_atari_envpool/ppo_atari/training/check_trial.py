@@ -1,0 +1,179 @@
+"""One trial of the self-check: a short rollout and one optimiser step, in the real shapes."""
+
+import math
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ppo_atari.algorithms.base import Targets, Trajectory
+from ppo_atari.engines.base import Engine
+from ppo_atari.networks.base import Weights, forward
+from ppo_atari.training.check_inputs import (
+    ScriptedPool,
+    clear_frames,
+    differentiate,
+    optimise,
+)
+from ppo_atari.training.check_tolerances import Comparisons, tolerances_for
+
+CHECKED_ROWS, _NEIGHBOURS = 16, 4
+_PROBED_ROWS, _LARGEST_CHANGE, _MOST_TRIES = 2, 1.5, 8
+
+
+class Trial:
+    """It starts from the engine's present state, so one trial's error is not the next one's."""
+
+    def __init__(self, engine: Engine, generator: Generator, comparisons: Comparisons) -> None:
+        self._engine, self._config, self._spaces = engine, engine.config, engine.architecture.spaces
+        self._generator, self._compare = generator, comparisons.add
+        self._state = engine.state()
+        self._network = engine.architecture.with_weights(self._state.weights)
+        self._tolerances = tolerances_for(self._network, engine.config.precision)
+
+        envs = self._config.num_envs
+        self._steps = min(self._config.num_steps, max(2, math.ceil(CHECKED_ROWS / envs)))
+        count = min(self._steps * envs, max(CHECKED_ROWS, len(engine.pools)))
+        # Spread evenly over the envs, so that every pool has one, and in turn over the steps.
+        row = torch.arange(count)
+        self._samples = row % self._steps * envs + row * envs // count
+        self._frames = clear_frames(self._network, self._spaces, count, generator)
+        with torch.no_grad():
+            self._logits, self._values = forward(self._network, self._frames)
+
+    def act(self) -> None:
+        pools, noise = self._script()
+        self._compare_rollout(self._engine.play(pools, noise)[0], pools, noise)
+
+    def learn(self, highest_rate: float) -> float:
+        """On the frames that `act` left in the engine. Returns the learning rate that it used."""
+        engine, algorithm = self._engine, self._engine.algorithm
+        places = self._places()
+        checked = slice(len(places))
+        rows = algorithm.check_targets(
+            self._logits[checked], self._values[checked], places, self._generator
+        )
+        batch, samples = self._one_minibatch(self._samples[checked], rows, places)
+        expected = differentiate(
+            self._network,
+            self._frames[checked],
+            places,
+            batch.select(samples),
+            algorithm,
+            engine.ranks,
+        )
+        learning_rate = min(engine.ranks.gather(self._gentle_rate(expected.gradient, highest_rate)))
+        losses = self._take_step(batch, samples, learning_rate)
+        gradient = engine.last_gradient()
+
+        self._compare_outputs("losses", losses[0], expected.losses)
+        for name, part in expected.gradient.items():
+            least_norm = max(expected.uncancelled_norms[name] / 2, 1e-6)
+            tolerance = self._tolerances.gradient
+            self._compare(f"gradient of {name}", gradient[name], part, tolerance, least_norm)
+        self._compare_step(gradient, learning_rate)
+        return learning_rate
+
+    def _script(self) -> tuple[list[ScriptedPool], NDArray[np.float32]]:
+        """Pools that show the checked frames among fresh random ones, and the actions' noise."""
+        spaces, shape = self._spaces, (self._steps, self._config.num_envs)
+        script = self._generator.integers(
+            256, size=(shape[0] + 1, shape[1], *spaces.frame_shape), dtype=np.uint8
+        )
+        script[1:, :, :-1] = script[:-1, :, 1:]  # As in a stack, the first screen was there before.
+        script.reshape(-1, *spaces.frame_shape)[self._samples.numpy()] = self._frames.numpy()
+        noise = self._generator.gumbel(size=(*shape, spaces.actions)).astype(np.float32)
+        pools = [ScriptedPool(own.envs, script[:, own.envs]) for own in self._engine.pools]
+        return pools, noise
+
+    def _compare_rollout(
+        self, played: Trajectory, pools: list[ScriptedPool], noise: NDArray[np.float32]
+    ) -> None:
+        shown = np.concatenate([pool.script[:-1] for pool in pools], axis=1)
+        stored = self._engine.played_frames(self._steps)
+        self._compare_exactly("stored frames", stored, torch.from_numpy(shown))
+        logits, values = played.logits.cpu(), played.values.cpu()
+        self._compare_outputs("logits", logits.flatten(0, 1)[self._samples], self._logits)
+        self._compare_outputs("values", values.flatten()[self._samples], self._values)
+        # From the engine's own logits, which have just been checked: rounding may break a tie.
+        best = torch.from_numpy((logits.numpy() + noise).argmax(-1))
+        sent = torch.from_numpy(np.concatenate([pool.actions for pool in pools], axis=1))
+        self._compare_exactly("chosen actions", sent, best)
+        self._compare_exactly("stored actions", played.actions, sent)
+
+    def _take_step(self, batch: Targets, samples: Tensor, learning_rate: float) -> Tensor:
+        """Under --overlap a rollout runs beside it, and must still see the weights from before."""
+        engine = self._engine
+        step = batch.to(engine.device), samples[None, None].to(engine.device), learning_rate
+        if not self._config.overlap:
+            return engine.learn(*step)
+        pools, noise = self._script()
+        overlap = engine.learn_while_playing(*step, pools, noise)
+        self._compare_rollout(overlap.trajectory, pools, noise)
+        return overlap.losses
+
+    @torch.no_grad()
+    def _gentle_rate(self, gradient: Weights, rate: float) -> float:
+        """A wide network's outputs would leap, and with them the next trial's rounding errors."""
+        before = torch.column_stack([self._logits, self._values])[:_PROBED_ROWS]
+        for _ in range(_MOST_TRIES):
+            stepped = optimise(self._state, gradient, rate, self._engine.algorithm).weights
+            network = self._engine.architecture.with_weights(self._state.weights | stepped)
+            after = torch.column_stack(forward(network, self._frames[:_PROBED_ROWS]))
+            change = float((after - before).square().mean().sqrt())
+            if not _LARGEST_CHANGE < change < math.inf:
+                break
+            rate /= min(change, 8)
+        return rate
+
+    def _places(self) -> Tensor:
+        """Those of the checked rows, spread over a minibatch. Inseparable ones get neighbours."""
+        algorithm = self._engine.algorithm
+        block = min(algorithm.inseparable_rows, _NEIGHBOURS)
+        blocks = algorithm.minibatch_rows // block
+        count = min(blocks, math.ceil(len(self._samples) / block))
+        starts = block * torch.linspace(0, blocks - 1, count).round().long()
+        return (starts[:, None] + torch.arange(block)).flatten()[: len(self._samples)]
+
+    def _one_minibatch(
+        self, checked: Tensor, rows: Targets, places: Tensor
+    ) -> tuple[Targets, Tensor]:
+        """A batch in which only these samples have weight, and a minibatch that holds them."""
+        algorithm = self._engine.algorithm
+        batch = rows.map(lambda x: x.new_zeros(algorithm.batch_rows).index_copy_(0, checked, x))
+        is_checked = torch.zeros(algorithm.minibatch_rows, dtype=torch.bool).index_fill_(
+            0, places, 1
+        )
+        samples = torch.empty(len(is_checked), dtype=torch.int64)
+        samples[is_checked] = checked
+        samples[~is_checked] = (batch.weight == 0).nonzero()[: len(samples) - len(checked), 0]
+        return batch, samples
+
+    def _compare_step(self, gradient: Weights, learning_rate: float) -> None:
+        """From the engine's own gradient, so that the tolerance is tight in every precision."""
+        actual = self._engine.state()
+        expected = optimise(self._state, gradient, learning_rate, self._engine.algorithm)
+        compare = partial(self._compare, tolerance=self._tolerances.optimiser)
+        for name in gradient:
+            before = self._state.weights[name]
+            compare(
+                f"optimiser's step of {name}",
+                actual.weights[name] - before,
+                expected.weights[name] - before,
+                least_norm=1e-4 * float(before.norm()),  # float32 blurs a step that is smaller.
+            )
+        for part, tensors in expected.optimiser.tensors.items():
+            for name, tensor in tensors.items():
+                compare(f"{part.replace('_', ' ')} of {name}", actual.tensors[part][name], tensor)
+
+    def _compare_outputs(self, tensor: str, actual: Tensor, expected: Tensor) -> None:
+        typical_norm = math.sqrt(expected.numel()) / 2
+        self._compare(tensor, actual, expected, self._tolerances.outputs, typical_norm)
+
+    def _compare_exactly(self, tensor: str, actual: Tensor, expected: Tensor) -> None:
+        """The error is the root of the share of its elements that differ."""
+        differing = (actual.cpu() != expected).sum().sqrt()
+        self._compare(tensor, differing, torch.zeros(()), 0, math.sqrt(expected.numel()))

@@ -1,0 +1,113 @@
+"""Where the pack's files are, where new output goes, and a folder that one process locks."""
+
+import fcntl
+import logging
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+
+from ppo_atari.errors import Refused, RunFailed
+from ppo_atari.util.writing import Log, is_open_as, write_whole, writing
+
+log = logging.getLogger(__name__)
+
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+# A wheel carries the pack's files inside the package; a checkout has them beside it.
+PACK = _PACKAGE / "pack" if (_PACKAGE / "pack" / "main.py").exists() else _PACKAGE.parent
+
+
+def default_parent(name: str) -> Path:
+    """./NAME, except from inside the pack, whose source is kept free of output."""
+    here = Path.cwd()
+    if here.is_relative_to(PACK):
+        here = PACK.parents[1] if PACK.parent.name == "benchmarks" else PACK.parent
+    return here / name
+
+
+def new_folder(parent: Path, label: str, flag: str) -> Path:
+    """Make a folder that no other process has, named after the label and the time."""
+    make_folder(parent, flag)
+    stem = re.sub(r"[^\w.-]+", "_", label)[:50] + time.strftime(".%Y-%m-%d_%H-%M-%S")
+    for attempt in count(1):
+        folder = parent / (stem if attempt == 1 else f"{stem}.{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise unwritable(flag, folder, error) from None
+        break
+    return folder
+
+
+def make_folder(folder: Path, flag: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unwritable(flag, folder, error) from None
+
+
+def check_writable(file: Path, flag: str) -> None:
+    """Refuse now what could not be written later. Nothing is created."""
+    try:
+        nearest = next(folder for folder in file.absolute().parents if folder.exists())
+        with tempfile.TemporaryFile(dir=nearest):
+            pass
+    except OSError as error:
+        raise unwritable(flag, file, error) from None
+
+
+def unwritable(flag: str, path: Path, error: OSError) -> Refused:
+    return Refused(f"{flag} {path} cannot be written ({error.strerror}): choose another place")
+
+
+# A folder that one process has to itself.
+
+
+class FolderInUse(Refused):
+    pass
+
+
+class LockedFolder:
+    """Its writes go to this very folder, and never to another that has taken its path."""
+
+    def __init__(self, path: Path, flag: str) -> None:
+        self.path = path
+        make_folder(path, flag)
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise unwritable(flag, path, error) from None
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise FolderInUse(
+                f"{flag} {path} is in use by a running process: wait for it, or choose another"
+            ) from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+
+    def write(self, name: str, content: bytes | memoryview, durable: bool = True) -> None:
+        with writing(self.path / name):
+            write_whole(Path(f"/proc/self/fd/{self._descriptor}", name), content, durable)
+
+    def is_at_its_path(self) -> bool:
+        return is_open_as(self.path, self._descriptor)
+
+    def verify(self, logs: Iterable[Log] = ()) -> None:
+        """Raises if the folder, or one of these logs in it, is no longer at its path."""
+        gone = [log.path for log in logs if not log.is_at_its_path()]
+        if not self.is_at_its_path():
+            gone.insert(0, self.path)
+        if gone:
+            raise RunFailed(f"{gone[0]} was removed or moved while this run was writing to it")
+
+    def close(self) -> None:
+        os.close(self._descriptor)
