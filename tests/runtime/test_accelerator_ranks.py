@@ -45,7 +45,7 @@ def test_the_wait_for_a_late_rank_is_communication_and_votes_are_few(simulators,
     last = first.iterations[-1]
     assert last.phases["communication"] > 1.5
     assert (last.device_seconds or 0) < last.seconds - 1.5
-    assert "The bottleneck is communication" in run("report", "out").out
+    assert "The bottleneck is communication" in run("report", "out", "--json").out
 
 
 @pytest.mark.parametrize(

@@ -76,4 +76,5 @@ class _DeviceInstaller:
         uuids = visible_to_cuda(list(self._speeds))
         backend.install([uuid.removeprefix("GPU-") for uuid in uuids])  # As torch gives them.
         slowest = min((self._speeds[uuid] for uuid in uuids), default=1)
-        stand_in_clock.install(stand_in_clock.TICK / slowest)
+        tick = float(os.environ.get("STAND_IN_TICK", stand_in_clock.TICK))
+        stand_in_clock.install(tick / slowest)
