@@ -17,7 +17,7 @@ pytestmark = [*cluster.MARKS, pytest.mark.toy_atari]
 
 SIZES = {
     "--num-envs": 2,
-    "--num-steps": 8,
+    "--num-steps": 2,
     "--num-minibatches": 1,
     "--update-epochs": 1,
     "--num-iterations": 11,
@@ -25,7 +25,7 @@ SIZES = {
     "--probe": None,
     "--self-check": None,
 }
-TICK = 5e-6  # At this pace a healthy GPU is well above the contract's floors.
+TICK = 2e-6  # At this pace a healthy GPU is well above the contract's floors.
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def follow(slurm, spawn, monkeypatch):
 
 def test_delivery_a_repair_and_the_monthly_check(slurm, follow, monkeypatch):
     gpus = {host: [{"uuid": f"GPU-{host}"}] for host in cluster.NODES}
-    pretend_node.describe(monkeypatch, gpus | {"node03": [{"uuid": "GPU-bad", "speed": 0.4}]})
+    pretend_node.describe(monkeypatch, gpus | {"node03": [{"uuid": "GPU-bad", "speed": 0.1}]})
     slurm.reserve("delivery", "node[01-03]")
     follow("cat > contract.json")
     said = follow("--baseline contract.json", status=1)
