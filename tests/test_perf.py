@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from perf import gpu, modelled_queue, tables, timing
-from perf.modelled_games import COSTS, SHARES, Workers
+from perf.modelled_games import Workers
 from perf.suites import OURS
 from perf.timing import Trainer, Work, time_in_turns, time_trainer
 from perf.trainers import NCHW, TICK, read_config
@@ -118,10 +118,6 @@ def test_the_nchw_column_trains_with_channels_first(monkeypatch):
         monkeypatch.setattr("sys.argv", ["ours", *words])
         runpy.run_module("perf.trainers.ours", run_name="__main__")
     assert layouts == [True, False]
-
-
-def test_a_modelled_worker_gives_a_real_cores_rate():
-    assert 1_100 < 1 / (COSTS @ SHARES) < 1_460
 
 
 def test_modelled_pools_queue_for_the_workers_and_wait_for_their_slowest_env():

@@ -19,6 +19,7 @@ from ppo_atari.runtime.stopping import StopRequest
 from support import SHORT, at_a_call, has_iterations, lines_in, result_in, strict, words
 
 COMMAND = "ppo_atari.commands.sweep.command"
+RUNNER = "ppo_atari.launch.sweep_runner"
 pytestmark = pytest.mark.toy_atari
 
 
@@ -42,7 +43,7 @@ def sweep(run, monkeypatch):
             output_folder(config.output_dir, steady(rate, 10), **own)
             return 0, ""
 
-        monkeypatch.setattr(f"{COMMAND}.train_afresh", train)
+        monkeypatch.setattr(f"{RUNNER}.train_afresh", train)
         return strict(run("sweep", "--output-dir=out", "--json", *words).out)
 
     return sweep
@@ -122,7 +123,7 @@ def test_flat_rates_with_noise_are_seldom_given_a_wrong_count():
 
 def test_a_killed_point_is_not_blamed_on_its_last_warning(monkeypatch):
     Path("main.py").write_text("import os; os.write(2, b'warning: a'); os.kill(os.getpid(), 9)")
-    monkeypatch.setattr(f"{COMMAND}.PACK", Path())
+    monkeypatch.setattr(f"{RUNNER}.PACK", Path())
     _, cause = train_afresh([], list(os.sched_getaffinity(0)), {}, StopRequest())
     assert "killed by signal 9" in cause
 
@@ -135,7 +136,7 @@ def for_ever(train, flags, *arguments):
 def test_an_interrupted_sweep_continues_and_a_failed_point_is_marked(fork, run, refused):
     # One env has too few samples for the minibatches.
     command = ["sweep", *words(SHORT, num_envs="1,2", num_minibatches=9), "--cpus", "1", "2"]
-    child = fork(*command, first=partial(at_a_call, f"{COMMAND}.train_afresh", 4, for_ever))
+    child = fork(*command, first=partial(at_a_call, f"{RUNNER}.train_afresh", 4, for_ever))
     child.until(lambda: has_iterations(next(Path("runs").glob("*/envs2-cpus2"), "none"), 1))
     assert "in use by a running process" in refused(*command)
     child.signal(signal.SIGINT)
@@ -174,7 +175,7 @@ def test_a_sweep_over_widths_names_the_one_from_which_the_device_is_waited_for(r
         )
         return 0, ""
 
-    monkeypatch.setattr(f"{COMMAND}.train_afresh", train_on_a_gpu)
+    monkeypatch.setattr(f"{RUNNER}.train_afresh", train_on_a_gpu)
     command = ["sweep", "--cpus=1", "--num-envs=8", "--output-dir=out", "--network-width"]
     assert "at every width measured, it waits mostly for the CPUs" in run(*command, 1, 2).out
     found = strict(run(*command, 4, 8, "--json").out)

@@ -5,8 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from fleets import CONTENDED, NAME, RATE, WRONG_RESULTS, kinds, node, nodes, write_lines
-from folders import steady
+from fleets import (
+    CONTENDED,
+    JUNE_1,
+    MODEL,
+    NAME,
+    RATE,
+    WRONG_RESULTS,
+    kinds,
+    node,
+    nodes,
+    write_lines,
+)
+from folders import data_file, steady
 from support import strict
 
 PAUSED = [*steady(RATE, 29), 16_384 / 6.8]
@@ -177,3 +188,13 @@ def test_a_node_that_returns_late_is_still_held_to_the_fleets_hardware(fleet):
     nodes(3, gpus=2)
     node("node03", gpus=1, run="again", day=9, machine={"memory_bytes": 2**39})
     assert kinds(fleet("--min-rate=1"))["node03"] == {"missing_device", "other_hardware"}
+
+
+def test_a_gpu_of_which_only_milabench_knew_the_uuid_is_the_same_in_a_later_run(fleet):
+    gpus = {"GPU-1f": {"device": "0", "product": MODEL}}
+    meta = "meta", {"os": {"nodename": "a"}, "accelerators": {"gpus": gpus}}
+    node("a", gpus=1, gpu={"uuid": "1f"})
+    data_file("fleet/crashed", 0, [], name=NAME, code=1, more=[meta])
+    log = Path(f"fleet/crashed/{NAME}.D0.data")
+    log.write_text(log.read_text().replace('"time": 0', f'"time": {JUNE_1 - 3600}'))
+    assert fleet("--min-rate=1", status=0)["a"]["earlier_failures"]

@@ -68,7 +68,7 @@ def test_delivery_a_repair_and_the_monthly_check(slurm, follow, monkeypatch):
     page = Path("acceptance/fleet.html").read_text()
     assert "3 of 3 nodes passed, 1 of them after an earlier failure." in page
     assert "under the minimum of 19,000" in page
-    assert "node03 no longer has GPU-bad, and now has GPU-node03" in page
+    assert "node03 no longer has GPU bad, and now has GPU node03" in page
     assert len(list(Path("acceptance/logs").iterdir())) == 4
 
     follow("--save-baseline")

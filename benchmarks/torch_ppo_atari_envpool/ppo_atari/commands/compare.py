@@ -211,11 +211,11 @@ def _describe(side: Side) -> str:
     return f"{explanation.describe_machine(side.first, side.measured.gpus or 1)} ({side.path})"
 
 
-def _named(sides: Sequence[Side], word: str = "and") -> str:
+def _named(sides: Sequence[Side]) -> str:
     names = []
     for side in sides:
         names.append(f"{side.letter} ({side.first.host})" if side.first.host else side.letter)
-    return listed(sorted(names), word)
+    return listed(sorted(names))
 
 
 def _answer(group: Group) -> str:
@@ -241,17 +241,21 @@ def _fastest(group: Group) -> Iterator[str]:
     fastest_gpus = leaders(group, [side.measured.rate_per_gpu or 0 for side in group])
     if set(fastest_gpus) != set(fastest) and len({side.measured.gpus for side in group}) > 1:
         verb = "are level" if len(fastest_gpus) > 1 else "leads"
-        yield f"For each GPU, {_named(fastest_gpus)} {verb}."
+        yield f"For each {_unit(group)}, {_named(fastest_gpus)} {verb}."
 
 
 def _cheapest(group: Group) -> Iterator[str]:
     figures = [_figures(side) for side in group]
     rates_per_price = [machine["rate_per_price"] for machine in figures]
     if all(rates_per_price):
-        yield f"{_named(leaders(group, rates_per_price), 'or')} gives the most for its price."
+        best = leaders(group, rates_per_price)
+        praise = "gives the most for its price" if len(best) == 1 else "are level for their price"
+        yield f"{_named(best)} {praise}."
     if all(machine["joules_per_step"] for machine in figures):
         steps_per_joule = [1 / machine["joules_per_step"] for machine in figures]
-        yield f"{_named(leaders(group, steps_per_joule), 'or')} uses the least energy for a step."
+        best = leaders(group, steps_per_joule)
+        praise = "uses the least energy" if len(best) == 1 else "are level in energy"
+        yield f"{_named(best)} {praise} for a step."
 
 
 def _figures(side: Side) -> dict[str, Any]:
@@ -313,9 +317,16 @@ def _caveats(group: Group) -> Iterator[Block]:
             yield Note(text, Verdict.INCONCLUSIVE)
 
 
+def _unit(group: Group) -> str:
+    """Return what a rate is for: a GPU, or a process where no machine has one."""
+    return "GPU" if any(side.first.result.machine.accelerator for side in group) else "process"
+
+
 def _speed_table(group: Group) -> Table:
     first = group[0]
-    head = ["", "GPUs", "steps/s for each GPU", "for the node", f"each GPU over {first.letter}'s"]
+    unit = _unit(group)
+    count = "GPUs" if unit == "GPU" else "processes"
+    head = ["", count, f"steps/s for each {unit}", "for the node", f"ratio to {first.letter}"]
     rows: list[list[object]] = []
     for side in group:
         measured, comparison = side.measured, Comparison(first, side)
@@ -336,7 +347,8 @@ def _with_interval(value: float | None, factors: tuple[float, float] | None, for
 
 
 def _cost_table(group: Group) -> Table:
-    rows = [["", "joules a step", "price", "node's steps/s / price", "10M steps on one GPU"]]
+    time = f"10M steps on one {_unit(group)}"
+    rows = [["", "joules a step", "price", "node's steps/s / price", time]]
     for machine in map(_figures, group):
         seconds = machine["seconds_for_10m_steps"]
         rows.append(
@@ -352,7 +364,8 @@ def _cost_table(group: Group) -> Table:
 
 
 def _cpu_table(group: Group) -> Table:
-    rows = [["", "CPUs for each GPU", "estimated steps/s: half the CPUs", "twice the CPUs"]]
+    cpus = f"CPUs for each {_unit(group)}"
+    rows = [["", cpus, "estimated steps/s: half the CPUs", "twice the CPUs"]]
     keys = ("cpus_per_gpu", "estimate_half_cpus", "estimate_twice_cpus")
     for machine in map(_figures, group):
         rows.append([machine["machine"], *(figure(machine[key], ",.0f") for key in keys)])

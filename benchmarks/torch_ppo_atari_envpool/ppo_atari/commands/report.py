@@ -20,7 +20,7 @@ from ppo_atari.measurements.loading import is_a_run, load_run
 from ppo_atari.measurements.milabench_columns import columns_of
 from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.measurements.uncertainty import LEVEL, running_mean
-from ppo_atari.measurements.workload_names import short_name
+from ppo_atari.measurements.workload_names import TRAIN, short_name
 from ppo_atari.output.document import (
     Block,
     Chart,
@@ -281,7 +281,7 @@ class Report:
         yield "Machine", explanation.describe_machine(first, self._measured.gpus or 1)
         if first.folder:
             reason = resources.cpu_reason or resources.cpu_source
-            yield "CPU budget", f"{resources.cpu_budget} ({reason})"
+            yield "CPU budget", f"{resources.cpu_budget} ({reason or 'no reason recorded'})"
 
     def _speed_facts(self) -> Iterator[tuple[str, str]]:
         flags, measured = self._first.flags, self._measured
@@ -344,8 +344,10 @@ class Report:
         cells = [figure(value, forms.get(name, ".2f")) for name, value in columns.items()]
         yield Heading("milabench's columns")
         yield Table([list(columns), cells], left=0)
-        trimmed = "perf is a trimmed mean of the iterations' rates, which hides a pause."
-        yield Text(f"{self._first.name} was run by {self._first.launcher}. {trimmed}", "quiet")
+        text = "perf is a trimmed mean of the iterations' rates, so it can hide a pause."
+        if self._first.launcher != TRAIN:
+            text += f" This run of {self._first.name} was started by {self._first.launcher}."
+        yield Text(text, "quiet")
 
     def _charts(self) -> Iterator[Chart]:
         rates: list[Line] = []

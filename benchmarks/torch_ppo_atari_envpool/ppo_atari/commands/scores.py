@@ -1,5 +1,7 @@
 """`ppo-atari scores`: each game's score over its seeds. Other settings are never pooled."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,9 +28,12 @@ from ppo_atari.output.writing import Outputs
 from ppo_atari.util.text import counted, figure
 
 _CURVE_POINTS = 200
-_COLUMNS = ("env_id", "seed", "mean", "human_normalised", "games", "steps")
-_HEAD = (*_COLUMNS, "group", "settings", "folders")
-_OF_THE_RUN = {
+_HEAD = (
+    *("env_id", "seed", "mean", "human_normalised", "games", "steps"),
+    *("group", "settings", "folders"),
+)
+# How to describe the settings of a group that are not flags.
+_NOT_FLAGS = {
     "world_size": "{} ranks",
     "own_envs": "the envs {}",
     "own_network": "the network {}",
@@ -37,6 +42,9 @@ _OF_THE_RUN = {
     "failed": "failed",
     "lengthened_from": "lengthened from {} steps",
 }
+
+Curves = dict[str, dict[str, list[Measurement]]]
+"""The rows of each learning curve, by its game and then by its label."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ class Game:
     seeds: list[int]
     mean: float
     std: float | None
-    """Between the seeds."""
+    """The standard deviation between the seeds."""
     human_normalised: float | None
     runs: list[SeedScore]
 
@@ -93,7 +101,9 @@ def run(words: Sequence[str]) -> None:
     options = command_line.parse(ScoresOptions, words, "ppo-atari scores")
     outputs = Outputs("scores", options.json, options.html, options.csv, _HEAD)
     rows, notes = [], []
-    for row in (row for row in load(options.run) if row.is_last and row.gives_rates):
+    for row in load(options.run):
+        if not (row.is_last and row.gives_rates):
+            continue
         if row.ending != "damaged" and row.iterations and row.games:
             rows.append(row)
         else:
@@ -117,34 +127,43 @@ def _seed_of(row: Measurement) -> int:
     return row.flags.seed if row.flags else 0
 
 
+def _seed_score(seed: int, rows: Sequence[Measurement]) -> SeedScore:
+    measured = aggregate(rows)
+    steps_to_target = [row.result.target.steps if row.result.target else None for row in rows]
+    target_steps = None
+    if all(steps_to_target):
+        target_steps = round(fmean(filter(None, steps_to_target)))
+    return SeedScore(
+        seed=seed,
+        mean=measured.score or 0.0,
+        human_normalised=explanation.normalised_score(measured),
+        games=min(LAST_GAMES, *(len(row.games) for row in rows)),
+        steps=max(row.result.steps for row in rows),
+        target_steps=target_steps,
+        folders=[row.folder or row.run for row in rows],
+    )
+
+
 def _game(rows: Sequence[Measurement], group: int) -> Game:
-    seeds = []
-    for seed, own in sorted(grouped(rows, _seed_of).items()):
-        measured = aggregate(own)
-        targets = [row.result.target.steps if row.result.target else None for row in own]
-        seeds.append(
-            SeedScore(
-                seed=seed,
-                mean=measured.score or 0.0,
-                human_normalised=explanation.normalised_score(measured),
-                games=min(LAST_GAMES, *(len(row.games) for row in own)),
-                steps=max(row.result.steps for row in own),
-                target_steps=round(fmean(filter(None, targets))) if all(targets) else None,
-                folders=[row.folder or row.run for row in own],
-            )
-        )
-    means = [one.mean for one in seeds]
-    shares = [one.human_normalised for one in seeds if one.human_normalised is not None]
-    normalised = fmean(shares) if len(shares) == len(seeds) else None
-    std = stdev(means) if means[1:] else None
+    by_seed = grouped(rows, _seed_of)
+    seeds = sorted(by_seed)
+    runs = [_seed_score(seed, by_seed[seed]) for seed in seeds]
+    means = [run.mean for run in runs]
+    normalised = [run.human_normalised for run in runs if run.human_normalised is not None]
     return Game(
-        _env_id(rows[0]), group, [x.seed for x in seeds], fmean(means), std, normalised, seeds
+        env_id=_env_id(rows[0]),
+        group=group,
+        seeds=seeds,
+        mean=fmean(means),
+        std=stdev(means) if len(means) > 1 else None,
+        human_normalised=fmean(normalised) if len(normalised) == len(runs) else None,
+        runs=runs,
     )
 
 
 def _group(number: int, settings: dict[str, Any], games: Sequence[Game]) -> Group:
     known = [game for game in games if game.human_normalised is not None]
-    by_game = [np.array([one.human_normalised for one in game.runs]) for game in known]
+    by_game = [np.array([run.human_normalised for run in game.runs]) for game in known]
     # A run that stops at a score ends with about that score, however well it learns.
     if not by_game or settings["target_return"] is not None:
         return Group(number, settings)
@@ -152,125 +171,141 @@ def _group(number: int, settings: dict[str, Any], games: Sequence[Game]) -> Grou
     return Group(number, settings, len(by_game), iqm, bootstrap_interval(by_game))
 
 
-def _document(rows: Sequence[Measurement], notes: list[Note]) -> Document:
-    by_settings = grouped(rows, lambda row: repr(_settings(row)))
-    in_order = sorted(
-        by_settings, key=lambda x: (-len(by_settings[x]), -by_settings[x][0].result.steps, x)
-    )
-    games, groups, curves = [], [], []
-    for number, own in enumerate(map(by_settings.__getitem__, in_order), start=1):
-        by_game = sorted(grouped(own, _env_id).items())
-        games += (found := [_game(its_rows, number) for _, its_rows in by_game])
-        groups.append(_group(number, _settings(own[0]), found))
-        curves += [(env_id, f"group {number}", its_rows) for env_id, its_rows in by_game]
-    for game, one in [(x, y) for x in games for y in x.runs if y.folders[1:]]:
-        text = (
-            f"{len(one.folders)} runs of {game.env_id} in group {game.group} have seed {one.seed}"
-        )
-        notes.append(Note(f"{text}, and count once, by their mean."))
-    if groups[1:] and (short := sum(bool(row.failure) for row in rows)):
-        text = f"{counted(short, 'run')} did not succeed. A group without them may look too good."
-        notes.append(Note(text, "inconclusive"))
+def _by_settings(rows: Sequence[Measurement]) -> list[list[Measurement]]:
+    """Return the rows of each group. The largest group comes first, and then the longest."""
+    groups = grouped(rows, lambda row: repr(_settings(row)))
+    order = sorted(groups, key=lambda key: (-len(groups[key]), -groups[key][0].result.steps, key))
+    return [groups[key] for key in order]
 
-    blocks: list[Block] = [
-        *(
-            Text(f"Group {x.group}: " * bool(groups[1:]) + _answer(x, games), "answer")
-            for x in groups
-        ),
-        _table(games),
-        Facts([(f"Group {group.group}", _describe(group)) for group in groups]),
-        *notes,
-        Note(
-            f"A run's score is the mean of its last {LAST_GAMES} games, or of all if it has fewer."
-        ),
-        Charts(partial(_charts, curves)),
-    ]
-    sheet = [
-        [
-            game.env_id,
-            *(getattr(one, x) for x in _COLUMNS[1:]),
-            game.group,
-            _describe(groups[game.group - 1]),
-            "; ".join(map(str, one.folders)),
-        ]
-        for game in games
-        for one in game.runs
-    ]
-    names, hosts = sorted({game.env_id for game in games}), {row.host for row in rows}
-    played = ", ".join(names) if len(names) <= 3 else counted(len(names), "game")
+
+def _document(rows: Sequence[Measurement], notes: list[Note]) -> Document:
+    games: list[Game] = []
+    groups = []
+    curves: Curves = defaultdict(dict)
+    for number, group_rows in enumerate(_by_settings(rows), start=1):
+        group_games = []
+        for env_id, game_rows in sorted(grouped(group_rows, _env_id).items()):
+            group_games.append(_game(game_rows, number))
+            curves[env_id][f"group {number}"] = game_rows
+        groups.append(_group(number, _settings(group_rows[0]), group_games))
+        games += group_games
+
+    blocks: list[Block] = []
+    for group in groups:
+        answer = _answer(group, [game for game in games if game.group == group.group])
+        if len(groups) > 1:
+            answer = f"Group {group.group}: {answer}"
+        blocks.append(Text(answer, "answer"))
+    blocks.append(_table(games))
+    blocks.append(Facts([(f"Group {group.group}", _describe(group)) for group in groups]))
+    blocks += [*notes, *map(Note, _notes_on_repeated_seeds(games))]
+    failed = sum(bool(row.failure) for row in rows)
+    if failed and len(groups) > 1:
+        text = f"{counted(failed, 'run')} did not succeed. A group without them may look too good."
+        blocks.append(Note(text, "inconclusive"))
+    text = f"A run's score is the mean of its last {LAST_GAMES} games, or of all if it has fewer."
+    blocks += [Note(text), Charts(partial(_charts, curves))]
+
+    data = {
+        "games": games,
+        "iqm": groups[0].iqm,
+        "iqm_interval": groups[0].iqm_interval,
+        "groups": groups,
+    }
+    return Document(_title(rows), blocks, data, [_HEAD, *_sheet_rows(games, groups)])
+
+
+def _title(rows: Sequence[Measurement]) -> str:
+    env_ids = sorted({_env_id(row) for row in rows})
+    played = ", ".join(env_ids) if len(env_ids) <= 3 else counted(len(env_ids), "game")
+    hosts = {row.host for row in rows}
     where = counted(len(hosts), "machine") if len(hosts) > 1 else rows[0].host
-    return Document(
-        f"{where}: scores in {played}, {explanation.describe_dates(rows)}",
-        blocks,
-        {
-            "games": games,
-            "iqm": groups[0].iqm,
-            "iqm_interval": groups[0].iqm_interval,
-            "groups": groups,
-        },
-        [_HEAD, *sheet],
-    )
+    return f"{where}: scores in {played}, {explanation.describe_dates(rows)}"
+
+
+def _notes_on_repeated_seeds(games: Sequence[Game]) -> Iterator[str]:
+    for game in games:
+        for run in game.runs:
+            if len(run.folders) > 1:
+                yield (
+                    f"{len(run.folders)} runs of {game.env_id} in group {game.group} have seed "
+                    f"{run.seed}, and count once, by their mean."
+                )
+
+
+def _sheet_rows(games: Sequence[Game], groups: Sequence[Group]) -> Iterator[list[object]]:
+    for game in games:
+        settings = _describe(groups[game.group - 1])
+        for run in game.runs:
+            figures = [run.seed, run.mean, run.human_normalised, run.games, run.steps]
+            folders = "; ".join(map(str, run.folders))
+            yield [game.env_id, *figures, game.group, settings, folders]
 
 
 def _answer(group: Group, games: Sequence[Game]) -> str:
-    own = [game for game in games if game.group == group.group]
-    if (target := group.settings["target_return"]) is not None:
-        return "; ".join(_time_to(target, game) for game in own) + "."
+    target = group.settings["target_return"]
+    if target is not None:
+        return "; ".join(_time_to(target, game) for game in games) + "."
     if group.iqm is None:
         return "No game has a human-normalised score, so there is no interquartile mean."
     interval = "an interval needs two seeds of each game"
-    if bounds := group.iqm_interval:
-        interval = f"{LEVEL:.0%} interval {bounds[0]:.3f} to {bounds[1]:.3f}"
-    over = f"over {group.iqm_games} of {counted(len(own), 'game')}"
+    if group.iqm_interval:
+        low, high = group.iqm_interval
+        interval = f"{LEVEL:.0%} interval {low:.3f} to {high:.3f}"
+    over = f"over {group.iqm_games} of {counted(len(games), 'game')}"
     return f"The interquartile mean is {group.iqm:.3f} ({interval}), {over}. Human play is 1."
 
 
 def _time_to(target: float, game: Game) -> str:
-    steps = [one.target_steps or np.inf for one in game.runs]
-    reached = (
-        f"{sum(x < np.inf for x in steps)} of {counted(len(steps), 'seed')} reached {target:g}"
-    )
-    after = f", at a median of {median(steps):,.0f} steps" if median(steps) < np.inf else ""
-    return f"{reached} in {game.env_id}{after}"
+    reached = sum(bool(run.target_steps) for run in game.runs)
+    text = f"{reached} of {counted(len(game.runs), 'seed')} reached {target:g} in {game.env_id}"
+    median_steps = median(run.target_steps or math.inf for run in game.runs)
+    if median_steps < math.inf:
+        text += f", at a median of {median_steps:,.0f} steps"
+    return text
 
 
 def _table(games: Sequence[Game]) -> Table:
     head = ["game", "group", "seeds", "mean", "std", "lowest", "highest", "of human", "games"]
-    rows = [
-        [
-            *(game.env_id, game.group, len(game.seeds), figure(game.mean), figure(game.std)),
-            *(figure(extreme(one.mean for one in game.runs)) for extreme in (min, max)),
-            figure(game.human_normalised, ".3f"),
-            min(one.games for one in game.runs),
-        ]
-        for game in sorted(games, key=lambda game: game.env_id)
-    ]
+    rows: list[list[object]] = []
+    for game in sorted(games, key=lambda game: game.env_id):
+        means = [run.mean for run in game.runs]
+        scores = map(figure, [game.mean, game.std, min(means), max(means)])
+        normalised = figure(game.human_normalised, ".3f")
+        fewest_games = min(run.games for run in game.runs)
+        rows.append([game.env_id, game.group, len(game.seeds), *scores, normalised, fewest_games])
     return Table([head, *rows])
 
 
 def _describe(group: Group) -> str:
-    """The settings that are not the defaults."""
-    usual = default_values(group.settings["algorithm"]) | {"algorithm": "ppo", "world_size": 1}
-    own = {name: x for name, x in group.settings.items() if x != usual.get(name)}
-    flags = " ".join(as_typed(name, x) for name, x in own.items() if name not in _OF_THE_RUN)
-    return ", ".join([flags, *(text.format(own[x]) for x, text in _OF_THE_RUN.items() if x in own)])
+    """Describe the group's settings that are not the defaults."""
+    defaults = default_values(group.settings["algorithm"]) | {"algorithm": "ppo", "world_size": 1}
+    changed = {name: value for name, value in group.settings.items() if value != defaults.get(name)}
+    flags = [as_typed(name, value) for name, value in changed.items() if name not in _NOT_FLAGS]
+    others = [text.format(changed[name]) for name, text in _NOT_FLAGS.items() if name in changed]
+    return ", ".join([" ".join(flags), *others])
 
 
-def _charts(curves: Sequence[tuple[str, str, list[Measurement]]]) -> Iterator[Chart]:
-    for env_id, own in sorted(grouped(curves, lambda curve: curve[0]).items()):
-        lines = [learning_curve(label, rows) for _, label, rows in own]
+def _charts(curves: Curves) -> Iterator[Chart]:
+    for env_id in sorted(curves):
+        lines = [learning_curve(label, rows) for label, rows in curves[env_id].items()]
         title = f"{env_id}: the mean over the seeds, and their range"
         yield Chart(title, "steps", f"mean of the last {LAST_GAMES} games", lines)
 
 
 def learning_curve(label: str, rows: Sequence[Measurement]) -> Line:
-    """It covers the steps that all of the runs have scores for."""
+    """Return the mean and the range over the seeds, at the steps that all runs have scores for."""
     first = max(row.games[0].step for row in rows)
-    steps = np.linspace(first, max(first, min(row.result.steps for row in rows)), _CURVE_POINTS)
+    last = min(row.result.steps for row in rows)
+    steps = np.linspace(first, max(first, last), _CURVE_POINTS)
 
-    def scores(row: Measurement) -> NDArray[np.float64]:
-        ended = np.searchsorted([game.step for game in row.games], steps, side="right")
-        return np.array(running_mean([game.score for game in row.games], LAST_GAMES))[ended - 1]
+    def scores_of(row: Measurement) -> NDArray[np.float64]:
+        means = np.array(running_mean([game.score for game in row.games], LAST_GAMES))
+        games_ended = np.searchsorted([game.step for game in row.games], steps, side="right")
+        return means[games_ended - 1]
 
-    seeds = np.array([np.mean([*map(scores, x)], 0) for x in grouped(rows, _seed_of).values()])
-    return Line(label, steps.tolist(), seeds.mean(0), (seeds.min(0), seeds.max(0)))
+    by_seed = []
+    for seed_rows in grouped(rows, _seed_of).values():
+        by_seed.append(np.mean([scores_of(row) for row in seed_rows], axis=0))
+    scores = np.array(by_seed)
+    return Line(label, steps.tolist(), scores.mean(0), (scores.min(0), scores.max(0)))

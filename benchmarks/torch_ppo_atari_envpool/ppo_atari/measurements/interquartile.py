@@ -18,15 +18,19 @@ def interquartile_mean(by_game: Sequence[NDArray[np.float64]]) -> NDArray[np.flo
     cut = sum(counts) // 4 / sum(counts) if len(set(counts)) == 1 else 0.25
     scores = np.concatenate(by_game, axis=-1)
     order = scores.argsort(-1)
-    kept = np.diff(weights[order].cumsum(-1).clip(cut, 1 - cut), prepend=cut)
-    return np.asarray((np.take_along_axis(scores, order, -1) * kept).sum(-1) / kept.sum(-1))
+    sorted_scores = np.take_along_axis(scores, order, -1)
+    # Each score keeps the part of its weight that lies between the two cuts.
+    cumulative_weights = weights[order].cumsum(-1).clip(cut, 1 - cut)
+    kept_weights = np.diff(cumulative_weights, prepend=cut)
+    return np.asarray((sorted_scores * kept_weights).sum(-1) / kept_weights.sum(-1))
 
 
 def bootstrap_interval(by_game: Sequence[NDArray[np.float64]]) -> tuple[float, float] | None:
-    """The seeds are drawn again within each game. None if a game has only one."""
+    """Draw the seeds again within each game. Return None if a game has only one."""
     if min(map(len, by_game)) < 2:
         return None
     generator = np.random.default_rng(0)
-    means = interquartile_mean([generator.choice(x, (RESAMPLES, len(x))) for x in by_game])
+    resampled = [generator.choice(scores, (RESAMPLES, len(scores))) for scores in by_game]
+    means = interquartile_mean(resampled)
     low, high = np.quantile(means, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
     return float(low), float(high)

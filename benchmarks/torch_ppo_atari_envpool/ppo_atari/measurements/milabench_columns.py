@@ -12,7 +12,7 @@ from ppo_atari.util.records import stored_as
 
 
 class Process(NamedTuple):
-    """What milabench's report knows of one."""
+    """What milabench's report knows of one process."""
 
     device: str | None
     rates: list[float]
@@ -32,30 +32,43 @@ class Columns:
 
 
 def columns_of(processes: Sequence[Process]) -> Columns:
-    kept = _trimmed(rate for one in processes for rate in one.rates)
-    perf = statistics.fmean(kept) if kept else None
-    std = 100 * statistics.pstdev(kept) / perf if perf else None
-    rates, memory = defaultdict(list), defaultdict(list)
-    for one in processes:
-        for rate in one.rates if one.device is not None else ():
-            rates[one.device].append(rate)
-        for reading in one.readings:
-            if reading.load != 0 and reading.memory != 1:
-                memory[reading.device].append(reading.memory)
-    total = sum(statistics.fmean(_trimmed(own)) for own in rates.values()) or perf
-    failed = sum(one.has_failed for one in processes)
+    rates = _trimmed(rate for process in processes for rate in process.rates)
+    failed = sum(process.has_failed for process in processes)
+    peak_memory = _peak_memory(processes)
+    if not rates:
+        return Columns(failed, len(processes), None, None, None, peak_memory, None)
+    perf = statistics.fmean(rates)
+    std_percent = 100 * statistics.pstdev(rates) / perf
+    total = _sum_over_devices(processes) or perf
     return Columns(
         fail=failed,
         n=len(processes),
         perf=perf,
-        sem_percent=None if std is None else std / math.sqrt(len(kept)),
-        std_percent=std,
-        peak_memory=max((_trimmed(used)[-1] for used in memory.values()), default=None),
-        score=None if total is None else total * (1 - failed / len(processes)),
+        sem_percent=std_percent / math.sqrt(len(rates)),
+        std_percent=std_percent,
+        peak_memory=peak_memory,
+        score=total * (1 - failed / len(processes)),
     )
 
 
+def _sum_over_devices(processes: Sequence[Process]) -> float:
+    rates_by_device: dict[str, list[float]] = defaultdict(list)
+    for process in processes:
+        if process.device is not None and process.rates:
+            rates_by_device[process.device] += process.rates
+    return sum(statistics.fmean(_trimmed(rates)) for rates in rates_by_device.values())
+
+
+def _peak_memory(processes: Sequence[Process]) -> float | None:
+    memory_by_device = defaultdict(list)
+    for process in processes:
+        for reading in process.readings:
+            if reading.load != 0 and reading.memory != 1:  # milabench skips an idle GPU's.
+                memory_by_device[reading.device].append(reading.memory)
+    return max((max(_trimmed(used)) for used in memory_by_device.values()), default=None)
+
+
 def _trimmed(values: Iterable[float]) -> list[float]:
-    """Without the lowest and the highest, when there are five or more."""
+    """Return the values without the lowest and the highest, if there are five or more."""
     ordered = sorted(values)
     return ordered[1:-1] if len(ordered) >= 5 else ordered

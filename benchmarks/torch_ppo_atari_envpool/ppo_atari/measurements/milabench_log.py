@@ -23,12 +23,14 @@ class Entry:
     device: Any = None
     launcher: str = "milabench"
     hostname: str | None = None
-    """`bench` gives it. milabench has it in its meta event."""
+    """Only `bench` gives it here. milabench has it in its meta event."""
 
     @property
     def repeat(self) -> int | None:
-        tagged = (re.fullmatch(r"R([0-9]{1,9})", part) for part in self.tag[1:])
-        return next((int(found[1]) for found in tagged if found), None)
+        for part in self.tag[1:]:
+            if re.fullmatch(r"R[0-9]{1,9}", part):
+                return int(part.removeprefix("R"))
+        return None
 
 
 class GpuReading(NamedTuple):
@@ -52,7 +54,7 @@ class DataLog:
     error: str | None = None
     has_nan_loss: bool = False
     was_stopped: bool = False
-    """By voir, as the runs of `torchatari` were."""
+    """Whether voir stopped it, as it did the runs of `torchatari`."""
     has_ended: bool = False
     return_code: int | None = None
 
@@ -91,22 +93,26 @@ _POLL_SECONDS = 3.0  # voir's own, for old logs whose readings have no time.
 
 
 def read_entry(path: Path) -> Entry | None:
-    """Without reading the rest."""
-    configs = ((where, one.data) for where, one in _events(path) if one.event == "config")
-    return next((parsed(data, Entry, where, "'data'") for where, data in configs), None)
+    """Return the log's config event, without reading the rest."""
+    for where, event in _events(path):
+        if event.event == "config":
+            return parsed(event.data, Entry, where, "'data'")
+    return None
 
 
 def is_another_phase(path: Path) -> bool:
-    """milabench logs its install and prepare phases as it does a run."""
-    for where, one in _events(path):
-        if one.event == "start":
-            programs = {Path(str(x)).name for x in parsed(one.data, _StartOrEnd, where).command}
+    """Tell whether this is the log of an install or a prepare, which look like a run's."""
+    for where, event in _events(path):
+        if event.event == "start":
+            command = parsed(event.data, _StartOrEnd, where).command
+            programs = {Path(str(word)).name for word in command}
             return "voir" not in programs and bool(programs & {"pip", "uv", "prepare.py"})
     return path.absolute().parent.name.startswith(("install.", "prepare."))
 
 
 def read_data_log(path: Path) -> DataLog:
-    log, now = DataLog(), 0.0
+    log = DataLog()
+    now = 0.0
     for where, event in _events(path):
         match event.event, event.data:
             case "data", data:
@@ -115,10 +121,12 @@ def read_data_log(path: Path) -> DataLog:
                 raise Refused(f"{path} holds several runs, as its run name was used again")
             case "start", data:
                 start = parsed(data, _StartOrEnd, where)
-                log.command, log.started = list(map(str, start.command)), start.time
+                log.command = list(map(str, start.command))
+                log.started = start.time
                 now = start.time or 0.0
             case "end", data:
-                log.has_ended, log.return_code = True, parsed(data, _StartOrEnd, where).return_code
+                log.has_ended = True
+                log.return_code = parsed(data, _StartOrEnd, where).return_code
             case "meta", data:
                 log.meta = parsed(data, dict, where)
             case "stop", _:
@@ -135,8 +143,10 @@ def _events(path: Path) -> Iterator[tuple[str, _Event]]:
 
 
 def _add_data(log: DataLog, data: _Data, before: float, where: str) -> float:
-    """Returns its time."""
-    now = data.time or before + _POLL_SECONDS * bool(data.gpudata)
+    """Add a data event to the log, and return its time."""
+    now = data.time or before
+    if data.gpudata and not data.time:
+        now += _POLL_SECONDS
     if data.task == "train" and data.rate is not None:
         log.rates.append(parsed(data.rate, _Rate, where, "'rate'"))
         log.last_rate_at = now

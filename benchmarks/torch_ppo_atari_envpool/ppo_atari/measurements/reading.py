@@ -243,7 +243,9 @@ def _as_logged(blank: Measurement, log: DataLog) -> Measurement:
     )
     if flags:
         row = _identified(row, flags)
-    return replace(row, uuid=next((key for key in own_keys if key.startswith("GPU-")), None))
+    # A result has a UUID as torch gives it, without NVML's prefix.
+    uuids = [key.removeprefix("GPU-") for key in own_keys if key.startswith("GPU-")]
+    return replace(row, uuid=uuids[0] if uuids else None)
 
 
 def _retired_flags(log: DataLog) -> TrainingFlags | None:

@@ -46,12 +46,12 @@ _LEARNING = [name for name in flags_marked(Role.LEARNING) if name not in _FOLLOW
 
 
 class Workload(NamedTuple):
-    """Rates compare where this is equal. The benchmark's name is no part of it."""
+    """What was computed, and by which engine. Rates compare only where this is equal."""
 
     flags: tuple[tuple[str, Any], ...]
-    """With `world_size`."""
+    """They include `world_size`."""
     engine: str | None
-    """With its switches. None for another program, such as `torchatari`."""
+    """It includes its switches. It is None for another program, such as `torchatari`."""
 
     @classmethod
     def of(cls, flags: Mapping[str, Any], engine: str | None) -> "Workload":
@@ -89,20 +89,20 @@ class Measurement:
     host: str | None = None
     device: str | None = None
     uuid: str | None = None
-    """For ranks, those of all of them."""
+    """For ranks, it has the UUIDs of all their GPUs, with spaces between them."""
     started: datetime | None = None
     workload: Workload | None = None
     flags: TrainingFlags | None = None
     variables: dict[str, str | None] | None = None
-    """Those of the workload's `env:`. None if they were not recorded."""
+    """The variables of the workload's `env:`, or None if they were not recorded."""
 
     result: StoredResult
-    """Where the process stored none, as much of one as its log tells."""
+    """If the process stored no result, this has as much of one as its log tells."""
     folder: Path | None = None
     """The output folder that stored it."""
     log: DataLog | None = None
     iterations: list[LoggedIteration] = field(default_factory=list)
-    """The measured ones."""
+    """The measured iterations, without the warm-up."""
     gives_rates: bool = True
     """False for the other nodes of a multi-node run."""
     failure: str | None = None
@@ -140,7 +140,7 @@ class Measurement:
 
     @property
     def model(self) -> str | None:
-        """The GPU's, or the CPU's where that trained."""
+        """The model of the GPU, or of the CPU if that trained."""
         return self.result.machine.accelerator or self.result.machine.cpu
 
     @property
@@ -218,7 +218,7 @@ class Measurement:
 
     @cached_property
     def games(self) -> list[LoggedGame]:
-        """Read when first asked for: they are most of a folder's lines."""
+        """The finished games. They are most of a folder's lines, so they are read on demand."""
         return list(read_log(self.folder / EPISODES_FILE, LoggedGame)) if self.folder else []
 
     @property
@@ -236,6 +236,11 @@ def describe_env(settings: Iterable[str]) -> str:
     """Join a workload's variables, without the one by which milabench gives a process its GPU."""
     kept = [setting for setting in settings if not selects_a_device(setting.partition("=")[0])]
     return " ".join(sorted(kept)) or "none"
+
+
+def describe_gpu(uuid: str) -> str:
+    """Return a GPU's name for a sentence. NVIDIA's UUIDs say themselves what they are."""
+    return uuid if uuid.startswith("GPU-") else f"GPU {uuid}"
 
 
 def grouped(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

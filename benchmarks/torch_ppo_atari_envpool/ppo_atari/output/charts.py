@@ -13,6 +13,7 @@ from ppo_atari.output.document import Chart
 from ppo_atari.util.text import printable
 
 _MOST_POINTS = 500
+_LONGEST_LABEL = 24
 _COLOURS = 10  # matplotlib has that many.
 _INK = "#1c2330"
 _STYLE = {
@@ -30,26 +31,36 @@ def picture(chart: Chart, kind: str) -> bytes:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(5, 3), layout="constrained")
         axes = figure.subplots()
-        draw = _bars if chart.bars else _histogram if chart.histogram else _lines
-        draw(axes, chart)
+        if chart.bars:
+            _bars(axes, chart)
+        elif chart.histogram:
+            _histogram(axes, chart)
+        else:
+            _lines(axes, chart)
         for (label, x), dashes in zip(chart.marks.items(), itertools.cycle(("-", "--", ":"))):
             axes.axvline(x, color=_INK, linestyle=dashes, linewidth=1, label=label)
         if chart.point:
             label, *place = chart.point
             axes.plot(*place, "o", color=_INK, fillstyle="none", markersize=13, label=label)
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
-        if 1 < len(axes.get_legend_handles_labels()[1]) <= _COLOURS:
+        _, labels = axes.get_legend_handles_labels()
+        if 1 < len(labels) <= _COLOURS:
             figure.legend(loc="outside upper center", ncols=4, fontsize="small")
-        figure.savefig(image := io.BytesIO(), format=kind, dpi=160)
+        image = io.BytesIO()
+        figure.savefig(image, format=kind, dpi=160)
     return image.getvalue()
 
 
 def _lines(axes: Axes, chart: Chart) -> None:
     colours: dict[str, str] = {}
-    for line in (line for line in chart.lines if len(line.xs)):
-        label = "_" if line.label in colours else printable(line.label)[:24]
+    for line in chart.lines:
+        if not len(line.xs):
+            continue
+        # matplotlib leaves a label that starts with _ out of the legend.
+        label = "_" if line.label in colours else printable(line.label)[:_LONGEST_LABEL]
         colour = colours.setdefault(line.label, f"C{len(colours) % _COLOURS}")
         series = np.array([line.xs, line.ys, *(line.band or ())], dtype=float)
+        # A long series is drawn as the means of its parts.
         parts = np.array_split(series, min(len(line.xs), _MOST_POINTS), axis=1)
         xs, ys, *band = np.array([part.mean(axis=1) for part in parts]).T
         is_sparse = len(xs) * len(chart.lines) < 100
@@ -69,9 +80,12 @@ def _lines(axes: Axes, chart: Chart) -> None:
 
 
 def _bars(axes: Axes, chart: Chart) -> None:
-    values, labels = list(chart.bars.values()), [printable(name)[:24] for name in chart.bars]
+    values = list(chart.bars.values())
+    labels = [printable(name)[:_LONGEST_LABEL] for name in chart.bars]
     bars = axes.barh(range(len(values)), values, tick_label=labels)
-    form = ".0%" if chart.in_percent else ",.0f" if max(values) >= 100 else ".3g"
+    form = ",.0f" if max(values) >= 100 else ".3g"
+    if chart.in_percent:
+        form = ".0%"
     axes.bar_label(bars, [format(value, form) for value in values], padding=3)
     axes.invert_yaxis()
     axes.set_xlim(0, 1.1 if chart.in_percent else 1.2 * max(values))

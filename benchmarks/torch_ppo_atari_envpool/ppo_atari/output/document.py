@@ -8,6 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import rich.console
+import rich.table
+import rich.text
+
 from ppo_atari.util.records import to_json
 from ppo_atari.util.text import printable
 from ppo_atari.util.writing import json_text
@@ -23,7 +27,7 @@ class Heading(NamedTuple):
 class Text(NamedTuple):
     text: str
     style: str = ""
-    """answer, quiet, or a verdict."""
+    """It is "answer", "quiet" or a verdict."""
 
 
 class Note(NamedTuple):
@@ -34,27 +38,27 @@ class Note(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """Each after its label. Empty ones are left out."""
+    """A list of facts, each after its label. Empty ones are left out."""
 
     pairs: Sequence[tuple[str, str]]
 
 
 class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
-    """The first is its head."""
+    """The first row is the head."""
     left: int = 1
-    """So many columns hold words, and the rest numbers."""
+    """How many columns hold words. The rest hold numbers, and are aligned to the right."""
 
 
 class ToPaste(NamedTuple):
-    """The text stays on one line."""
+    """A text that stays on one line, so that it can be pasted into a command."""
 
     label: str
     text: str
 
 
 class Line(NamedTuple):
-    """Those with one label share a colour."""
+    """A line of a chart. Lines with the same label share a colour."""
 
     label: str
     xs: Sequence[float]
@@ -71,7 +75,7 @@ class Chart:
     bars: Mapping[str, float] = field(default_factory=dict)
     histogram: Sequence[float] = ()
     marks: Mapping[str, float] = field(default_factory=dict)
-    """Places on the x axis."""
+    """Labelled places on the x axis."""
     point: tuple[str, float, float] | None = None
     in_percent: bool = False
     doubling: bool = False
@@ -79,7 +83,7 @@ class Chart:
 
 
 class Charts(NamedTuple):
-    """Only a page has them, so they are made only for one."""
+    """Charts appear only on a page, so they are made only when one is written."""
 
     make: Callable[[], Iterable[Chart]]
 
@@ -87,13 +91,13 @@ class Charts(NamedTuple):
 class Cell(NamedTuple):
     text: str
     share: float | None = None
-    """Of what is usual. It gives the shade."""
+    """The value over the baseline's, which gives the shade."""
     style: str = ""
     tooltip: str = ""
 
 
 class HeatMap(NamedTuple):
-    """Only a page has it. A row starts with its label."""
+    """A grid of shaded cells, which appears only on a page. Each row starts with its label."""
 
     title: str
     legend: str
@@ -111,7 +115,7 @@ class Document:
     data: Mapping[str, Any]
     """The figures behind the blocks, for JSON."""
     sheet: Sequence[Sequence[object]] = ()
-    """The same as rows under a head, for a spreadsheet."""
+    """The same figures as rows under a head, for a spreadsheet."""
 
     @property
     def notes(self) -> list[str]:
@@ -151,17 +155,18 @@ def _cell(value: object) -> str:
     return f"'{text}" if is_like_a_formula and not isinstance(value, int | float) else text
 
 
-_NARROWEST_TEXT = 36
-
-
 def as_text(document: Document, width: int) -> str:
     lines: list[str] = []
     was_prose = False
     for block in document.blocks:
-        if own := _lines_of(block, width):
-            is_prose = isinstance(block, Text | Note)
-            lines += own if not lines or (is_prose and was_prose) else ["", *own]
-            was_prose = is_prose
+        block_lines = _lines_of(block, width)
+        if not block_lines:
+            continue
+        is_prose = isinstance(block, Text | Note)
+        if lines and not (is_prose and was_prose):
+            lines.append("")
+        lines += block_lines
+        was_prose = is_prose
     return "\n".join(lines)
 
 
@@ -172,9 +177,9 @@ def _lines_of(block: Block, width: int) -> list[str]:
         case Text(text) | Note(text):
             return _wrapped(text, width)
         case Facts(pairs):
-            return _columns([[label, text] for label, text in pairs if text], 2, width)
+            return _table([[label, text] for label, text in pairs if text], 2, width)
         case Table(rows, left):
-            return _columns(rows, left, width, has_head=True)
+            return _table(rows, left, width)
         case ToPaste(label, text):
             return [label, printable(text)]
     return []
@@ -185,29 +190,15 @@ def _wrapped(text: object, width: int) -> list[str]:
     return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
 
 
-def _columns(
-    rows: Sequence[Sequence[object]], left: int, width: int, has_head: bool = False
-) -> list[str]:
-    """Words in the last column wrap. Where that is not enough, each row becomes a paragraph."""
+def _table(rows: Sequence[Sequence[object]], left: int, width: int) -> list[str]:
+    """Cells wrap between words. If that is not enough, the table is wider than the terminal."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    start = sum(widths[:-1]) + 2 * (len(widths) - 1)
-    room = width - start
-    if has_head and room < (
-        min(widths[-1], _NARROWEST_TEXT) if left >= len(widths) else widths[-1]
-    ):
-        named = (
-            [f"{x} {y}".strip() for x, y in zip(cells[0], row, strict=True)] for row in cells[1:]
-        )
-        paragraphs = (_wrapped("; ".join(row), width - 2) for row in named)
-        return ["  " * bool(at) + line for own in paragraphs for at, line in enumerate(own)]
-    lines = []
+    grid = rich.table.Table.grid(padding=(0, 2))
+    for place, column in enumerate(zip(*cells, strict=True)):
+        longest_word = max((len(word) for cell in column for word in cell.split()), default=0)
+        grid.add_column(justify="left" if place < left else "right", min_width=longest_word)
     for row in cells:
-        padded = [
-            (cell.ljust if at < left else cell.rjust)(widths[at]) for at, cell in enumerate(row)
-        ]
-        first, *more = (
-            _wrapped(row[-1], max(room, 1)) if left >= len(row) and row[-1] else padded[-1:]
-        )
-        lines += ["  ".join([*padded[:-1], first]).rstrip(), *(" " * start + x for x in more)]
-    return lines
+        grid.add_row(*map(rich.text.Text, row))
+    text = io.StringIO()
+    rich.console.Console(file=text, width=width, color_system=None).print(grid, crop=False)
+    return [line.rstrip() for line in text.getvalue().splitlines()]

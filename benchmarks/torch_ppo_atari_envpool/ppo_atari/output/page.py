@@ -95,8 +95,8 @@ def _html_of(block: Block) -> str:
         case Text(text, style) | Note(text, style):
             return _element("p", text, style)
         case Facts(pairs):
-            each = (_element("dt", label) + _element("dd", text) for label, text in pairs if text)
-            return f"<dl>{''.join(each)}</dl>"
+            items = [_element("dt", label) + _element("dd", text) for label, text in pairs if text]
+            return f"<dl>{''.join(items)}</dl>"
         case Table((head, *rows), left):
             body = "".join(_row("td", row, left) for row in rows)
             return f"<table><thead>{_row('th', head, left)}</thead>{body}</table>"
@@ -110,10 +110,15 @@ def _html_of(block: Block) -> str:
 
 
 def _row(tag: str, cells: Sequence[object], left: int) -> str:
-    def style(at: int) -> str:
-        return "words" * (at < left) + " long" * (len(str(cells[at])) > _LONG_TEXT)
-
-    return f"<tr>{''.join(_element(tag, cell, style(at)) for at, cell in enumerate(cells))}</tr>"
+    elements = []
+    for place, cell in enumerate(cells):
+        styles = []
+        if place < left:
+            styles.append("words")
+        if len(str(cell)) > _LONG_TEXT:
+            styles.append("long")
+        elements.append(_element(tag, cell, " ".join(styles)))
+    return f"<tr>{''.join(elements)}</tr>"
 
 
 def _chart(chart: Chart) -> str:
@@ -125,24 +130,33 @@ def _chart(chart: Chart) -> str:
 
 
 def _heat_map(heat: HeatMap) -> str:
-    def cell(tag: str, own: Cell) -> str:
-        shades = [f"s{n}" for n, least in enumerate(_SHADES) if own.share and own.share >= least]
-        return _element(tag, own.text, " ".join([*shades[:1], own.style]).strip(), own.tooltip)
-
+    """The rows are cut into blocks, which stand side by side on a wide page."""
     head = "".join(_element("th", label) for label in ["", *heat.columns])
-    rows = [
-        f"<tr>{cell('th', x[0])}{''.join(cell('td', y) for y in x[1:])}</tr>" for x in heat.rows
-    ]
-    blocks = (rows[at : at + _ROWS_IN_A_BLOCK] for at in range(0, len(rows), _ROWS_IN_A_BLOCK))
-    tables = "".join(f'<table class="heat"><tr>{head}</tr>{"".join(x)}</table>' for x in blocks)
+    rows = []
+    for label, *cells in heat.rows:
+        elements = [_shaded("th", label), *(_shaded("td", cell) for cell in cells)]
+        rows.append(f"<tr>{''.join(elements)}</tr>")
+    tables = ""
+    for start in range(0, len(rows), _ROWS_IN_A_BLOCK):
+        block = "".join(rows[start : start + _ROWS_IN_A_BLOCK])
+        tables += f'<table class="heat"><tr>{head}</tr>{block}</table>'
     words = _element("h2", heat.title) + _element("p", heat.legend, "quiet")
     return f'<section>{words}<div class="blocks">{tables}</div></section>'
 
 
+def _shaded(tag: str, cell: Cell) -> str:
+    style = cell.style
+    if cell.share:
+        shade = next(number for number, least in enumerate(_SHADES) if cell.share >= least)
+        style = f"s{shade} {style}".strip()
+    return _element(tag, cell.text, style, cell.tooltip)
+
+
 def _element(tag: str, text: object, style: str = "", tooltip: str = "") -> str:
-    """The only way in for text."""
+    """Return an element with escaped text. All text enters a page through this function."""
     attributes = f' class="{style}"' if style else ""
-    attributes += f' title="{_escaped(tooltip)}"' if tooltip else ""
+    if tooltip:
+        attributes += f' title="{_escaped(tooltip)}"'
     return f"<{tag}{attributes}>{_escaped(text)}</{tag}>"
 
 

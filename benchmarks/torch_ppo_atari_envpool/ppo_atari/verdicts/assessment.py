@@ -16,6 +16,7 @@ from ppo_atari.measurements.rows import (
     Measurement,
     Workload,
     describe_differences,
+    describe_gpu,
     grouped,
     label,
     usual,
@@ -164,8 +165,8 @@ def _check_for_wrong_results_before(
         for uuid in gpu.latest.uuids:
             if uuid in suspects and suspects[uuid] not in history.current:
                 text = (
-                    f"GPU {uuid} computed wrong results in {suspects[uuid].folder}, and a later "
-                    "run cannot undo that: replace the GPU, or leave that run out"
+                    f"{describe_gpu(uuid)} computed wrong results in {suspects[uuid].folder}, and "
+                    "a later run cannot undo that: replace the GPU, or leave that run out"
                 )
                 yield Finding(Kind.WRONG_RESULTS_BEFORE, text, gpu.label)
 
@@ -266,7 +267,7 @@ class _AttemptCheck:
         named = [row for row in self._attempt.rows if row.is_last and row.uuid]
         for first, *others in grouped(named, lambda row: (row.repeat, row.uuid)).values():
             for row in others:
-                text = f"{first.process} and {row.process} both used GPU {row.uuid}"
+                text = f"{first.process} and {row.process} both used {describe_gpu(row.gpu)}"
                 self._found[row].append(Finding(Kind.SAME_GPU_TWICE, text))
 
     def _find_slow_repeats(self, tolerance: float) -> None:

@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import median, median_low, pstdev
 
 from ppo_atari.measurements.explanation import slow_rank
-from ppo_atari.measurements.rows import Measurement
+from ppo_atari.measurements.rows import Measurement, describe_gpu
 from ppo_atari.measurements.uncertainty import FEWEST_RATES
 from ppo_atari.results.records import GpuHealth
 from ppo_atari.util.text import counted, figure
@@ -116,7 +116,7 @@ def _largest_jump(rates: Sequence[float]) -> tuple[float, float]:
 
 
 def _check_health(gpu: GpuHealth) -> Iterator[Finding]:
-    name = f"GPU {gpu.uuid}"
+    name = describe_gpu(gpu.uuid)
     if gpu.throttled:
         share, causes = figure(gpu.throttled_share, ".0%"), ", ".join(gpu.throttle_reasons)
         text = f"{name} was throttled in {share} of the readings ({causes})"

@@ -9,7 +9,7 @@ from functools import cached_property
 from statistics import NormalDist, median, median_high
 
 from ppo_atari.errors import Refused
-from ppo_atari.measurements.rows import Measurement, describe_differences, grouped
+from ppo_atari.measurements.rows import Measurement, describe_differences, describe_gpu, grouped
 from ppo_atari.measurements.workload_names import is_selected, short_name
 from ppo_atari.util.hostlist import HostNames
 from ppo_atari.util.text import counted, listed
@@ -422,7 +422,7 @@ class Fleet:
         for uuid, uses in places.items():
             hosts = sorted({node.machine.label for node, _ in uses})
             if len(hosts) > 1:
-                text = f"GPU {uuid} is in runs of {' and '.join(hosts)}"
+                text = f"{describe_gpu(uuid)} is in runs of {listed(hosts)}"
                 for node, label in {(node, gpu.label) for node, gpu in uses}:
                     node.findings.append(Finding(Kind.SAME_GPU_TWICE, text, label))
 

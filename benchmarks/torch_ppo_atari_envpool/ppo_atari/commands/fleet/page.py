@@ -12,7 +12,7 @@ from ppo_atari.commands.fleet.records import (
 )
 from ppo_atari.commands.fleet.scope import inventory_section, name_hosts, terms_section
 from ppo_atari.measurements.explanation import describe_dates
-from ppo_atari.measurements.rows import grouped
+from ppo_atari.measurements.rows import describe_gpu, grouped
 from ppo_atari.measurements.workload_names import short_name
 from ppo_atari.output.document import (
     Block,
@@ -161,15 +161,19 @@ def _history_section(fleet: Fleet) -> Iterator[Block]:
                 host, *finding = _row(fleet, of_a_kind)
                 rows.append([host, day, *finding])
         if node.removed_gpus:
-            text = f"{node.machine.label} no longer has {listed(node.removed_gpus)}"
+            text = f"{node.machine.label} no longer has {_name_gpus(node.removed_gpus)}"
             if node.added_gpus:
-                text += f", and now has {listed(node.added_gpus)}"
+                text += f", and now has {_name_gpus(node.added_gpus)}"
             changes.append(Note(f"{text}.", ""))
     if rows or changes:
         yield Heading("Earlier failures and changed GPUs")
     if rows:
         yield Table([["host", "date", "GPU", "kind", "reason"], *rows], left=5)
     yield from changes
+
+
+def _name_gpus(uuids: Sequence[str]) -> str:
+    return listed([describe_gpu(uuid) for uuid in uuids])
 
 
 def _day_of(failure: EarlierFailure) -> str:

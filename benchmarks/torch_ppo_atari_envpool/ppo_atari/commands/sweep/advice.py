@@ -40,6 +40,8 @@ def rows_of(point: Point, folder: Path) -> list[Measurement]:
 
 
 class Reading:
+    """What a sweep shows, from its points' own folders where those still exist."""
+
     def __init__(self, sweep: Sweep, folder: Path) -> None:
         self._folder = folder
         rows = {point.place: rows_of(point, folder) for point in sweep.points}
@@ -133,8 +135,9 @@ class Reading:
         return None
 
     def _is_surely_short(self, point: Point, best: Point) -> bool:
-        errors = [noise.standard_error(self._runs(own), self._run_noise) for own in (point, best)]
-        error = math.hypot(*(error.relative for error in errors))
+        error_of_point = noise.standard_error(self._runs(point), self._run_noise)
+        error_of_best = noise.standard_error(self._runs(best), self._run_noise)
+        error = math.hypot(error_of_point.relative, error_of_best.relative)
         return _rate(point) * (1 + noise.allowance(error, chances=2)) < GOOD_ENOUGH * _rate(best)
 
     def _turning_points(self) -> list[dict[str, Any]]:
@@ -149,96 +152,91 @@ class Reading:
         return turns
 
     def data(self) -> dict[str, Any]:
-        found: dict[str, Any] = {
+        conclusions = {
             "best": self.best,
             "smallest_budget": self.enough,
             "outcome": self.outcome,
+            "turning_points": self._turning_points(),
         }
-        found |= {"turning_points": self._turning_points()}
-        return {"schema": SCHEMA, **to_json(self.sweep), **to_json(found)}
+        return {"schema": SCHEMA, **to_json(self.sweep), **to_json(conclusions)}
 
     def chart(self) -> Chart:
-        if widths := [point for point in self.measured if point.network_width]:
-            by_place = grouped(widths, lambda x: f"{x.num_envs} envs, {x.cpus} CPUs").items()
-            lines = [
-                Line(x, [p.place[2] for p in own], [p.network_share or 0 for p in own])
-                for x, own in by_place
-            ]
-            return Chart(
-                "Time in the network",
-                "ResNet width",
-                "share of the time",
-                lines,
-                in_percent=True,
-                doubling=True,
-            )
-        by_envs = grouped(self.measured, lambda point: counted(point.num_envs, "env")).items()
-        lines = [Line(x, [point.cpus for point in own], [*map(_rate, own)]) for x, own in by_envs]
-        point = ("enough", self.enough.cpus, _rate(self.enough)) if self.enough else None
-        return Chart(
-            "Rate by CPU budget",
-            "CPUs (hardware threads)",
-            "steps/s",
-            lines,
-            point=point,
-            doubling=True,
-        )
+        with_widths = [point for point in self.measured if point.network_width]
+        if with_widths:
+            return _chart_of_widths(with_widths)
+        lines = []
+        for envs, points in grouped(self.measured, lambda point: point.num_envs).items():
+            cpus = [point.cpus for point in points]
+            lines.append(Line(counted(envs, "env"), cpus, [_rate(point) for point in points]))
+        mark = ("enough", self.enough.cpus, _rate(self.enough)) if self.enough else None
+        title = "Rate by CPU budget"
+        return Chart(title, "CPUs (hardware threads)", "steps/s", lines, point=mark, doubling=True)
 
     def document(self) -> Document:
-        first = next(iter(self._rows), None)
         blocks: list[Block] = [Text(text, "answer") for text in self._answers()]
         if self.best:
-            blocks.append(
-                Text(f"The best rate is {_rate(self.best):,.1f} steps/s, with {self.best}.")
-            )
+            text = f"The best rate is {_rate(self.best):,.1f} steps/s, with {self.best}."
+            blocks.append(Text(text))
         for point in self.sweep.points:
             if point.status == "failed":
                 blocks.append(Note(f"{point} failed: {point.error}", "fail"))
             for finding in self._findings(point):
                 style = "quiet" if finding.verdict == Verdict.PASS else finding.verdict
                 blocks.append(Note(f"Warning, {point}: {finding.text}.", style))
-        facts = [("Machine", explanation.describe_machine(first, 1) if first else "")]
-        facts += [("Flags", " ".join(self.sweep.flags)), ("Folder", str(self._folder))]
+
+        title = "A sweep"
+        facts = [("Flags", " ".join(self.sweep.flags)), ("Folder", str(self._folder))]
+        first = next((row for row in self._rows if row.flags), None)
+        if first and first.flags:
+            dates = explanation.describe_dates(self._rows)
+            title = f"{first.host}: a sweep of {first.flags.env_id}, {dates}"
+            facts.insert(0, ("Machine", explanation.describe_machine(first, 1)))
         blocks += [Charts(lambda: [self.chart()]), self._table(), Facts(facts)]
-        game = first.flags.env_id if first and first.flags else "no game"
-        title = (
-            f"{first and first.host}: a sweep of {game}, {explanation.describe_dates(self._rows)}"
-        )
         return Document(title, blocks, self.data())
 
     def _answers(self) -> Iterator[str]:
         turns = self._turning_points()
-        if not turns or len({point.cpus for point in self.sweep.points}) > 1:
+        has_several_budgets = len({point.cpus for point in self.sweep.points}) > 1
+        if has_several_budgets or not turns:
             yield self._advice
         for turn in turns:
+            width = turn["network_width"]
             waits = "at every width measured, it waits mostly for the CPUs' emulators"
-            if width := turn["network_width"]:
+            if width:
                 waits = f"from width {width} on, it waits mostly for the device that trains"
             yield f"With {Point(turn['num_envs'], turn['cpus'])}, {waits}."
 
     def _table(self) -> Table:
-        head = [
-            "envs",
-            "CPUs",
-            "cores",
-            "width",
-            "steps/s",
-            "std%",
-            "runs",
-            "in the network",
-            "status",
-        ]
-        rows: list[list[Any]] = [
-            [
-                *(x.num_envs, x.cpus, figure(x.cores, "d"), figure(x.network_width, "d")),
-                *(figure(x.steps_per_second), figure(x.std_percent), len(x.folders)),
-                figure(x.network_share, ".0%"),
-                verdict_of(self._findings(x)).replace("pass", x.status),
-            ]
-            for x in self.sweep.points
-        ]
         has_widths = any(point.network_width for point in self.sweep.points)
-        return Table([row if has_widths else row[:3] + row[4:] for row in [head, *rows]], left=0)
+        rows = []
+        for point in self.sweep.points:
+            verdict = verdict_of(self._findings(point))
+            row = {
+                "envs": point.num_envs,
+                "CPUs": point.cpus,
+                "cores": figure(point.cores, "d"),
+                "width": figure(point.network_width, "d"),
+                "steps/s": figure(point.steps_per_second),
+                "std%": figure(point.std_percent),
+                "runs": len(point.folders),
+                "in the network": figure(point.network_share, ".0%"),
+                "status": point.status if verdict == Verdict.PASS else verdict,
+            }
+            if not has_widths:
+                del row["width"]
+            rows.append(row)
+        head = list(rows[0]) if rows else []
+        return Table([head, *(list(row.values()) for row in rows)], left=0)
+
+
+def _chart_of_widths(points: list[Point]) -> Chart:
+    lines = []
+    for (envs, cpus), line_points in grouped(points, lambda point: point.place[:2]).items():
+        widths = [point.network_width or 0 for point in line_points]
+        shares = [point.network_share or 0 for point in line_points]
+        lines.append(Line(f"{envs} envs, {cpus} CPUs", widths, shares))
+    title = "Time in the network"
+    return Chart(title, "ResNet width", "share of the time", lines, in_percent=True, doubling=True)
 
 
 def _rate(point: Point) -> float:

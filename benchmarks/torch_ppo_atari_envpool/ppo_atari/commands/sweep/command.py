@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from ppo_atari.commands.sweep.advice import Reading, rows_of
-from ppo_atari.config import Config, command_line
+from ppo_atari.config import Config, RunConfig, command_line
 from ppo_atari.config.config import ENVS_PER_CPU_WITH_ACCELERATOR
 from ppo_atari.config.flags import UNSTATED_MINIBATCHES, NetworkWidth, override
 from ppo_atari.config.options import CpuCount, EnvCount, Options, flag
@@ -22,7 +22,7 @@ from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.gpus import list_gpus
 from ppo_atari.host.machine import describe_machine
 from ppo_atari.launch.sweep_runner import SweepRunner
-from ppo_atari.launch.workloads import find_workload
+from ppo_atari.launch.workloads import NamedWorkload, find_workload
 from ppo_atari.output.writing import Outputs
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE, SWEEP_PLOT_FILE
 from ppo_atari.results.sweep import Point, Sweep
@@ -47,10 +47,10 @@ _POLL_SECONDS = 0.1
 _TURN_POLLS = 30
 
 _LENGTH = {"num_iterations": 13}
-# A workload's own, which a point has no use for.
+# A point has no use for a workload's values of these flags.
 _NOT_OF_A_POINT = (
     *("num_iterations", "total_timesteps", "target_return", "max_seconds", "envs_per_cpu"),
-    *("probe", "self_check", "checkpoint_every"),
+    *("num_envs", "probe", "self_check", "checkpoint_every"),
 )
 
 
@@ -85,68 +85,91 @@ def run(words: Sequence[str]) -> None:
     options = SweepOptions(**command_line.read(SweepOptions, words, others=typed))
     outputs = Outputs("sweep", options.json, options.html)
     workload = find_workload(options.config, None) if options.config else None
-    own = {
-        x: value
-        for x, value in (workload.flags if workload else {}).items()
-        if x not in _NOT_OF_A_POINT
-    }
-    envs = own.pop("num_envs", None)
-    given = override(own | _LENGTH, command_line.read(Config, typed))
-    for name in {"resume", "auto_resume", "envs_per_cpu"} & set(given):
-        raise Refused(f"{flag(name)} does not apply to a sweep: drop it")
-    if options.network_width:
-        given = {"network": "resnet"} | given | {"network_width": max(options.network_width)}
-    config = Config(**given).with_defaults()
-    resolve_game(config.env_id)
-    if options.network_width:
-        del given["network_width"]
+    flags = _flags_of_a_point(options, workload, typed)
+    config = _checked(flags, options)
     gpus = [] if config.asked_device == "cpu" else [str(gpu["device"]) for gpu in list_gpus()[1]]
     share = find_budget(devices=gpus)
-    points = grid(replace(options, num_envs=options.num_envs or (envs,) * bool(envs)), share.count)
-    asked = Sweep(sorted(command_line.to_words(given)), points, True, options.repeat)
-    with closing(_claim_folder(asked, options.output_dir)) as folder:
-        found = _with_stored(asked, folder.path)
-        if not found.sized_minibatches and config.algorithm == "ppo":
-            given = override({"num_minibatches": UNSTATED_MINIBATCHES}, given)
-        runner = SweepRunner(
-            {"checkpoint_every": 0} | given, workload.variables if workload else {}, share
-        )
-        _measure(found, runner, folder)
-        from ppo_atari.output.charts import picture
+    if workload and workload.flags.get("num_envs") and not options.num_envs:
+        options = replace(options, num_envs=(workload.flags["num_envs"],))
+    asked = Sweep(
+        flags=sorted(command_line.to_words(flags)),
+        points=grid(options, share.count),
+        sized_minibatches=True,
+        repeat=options.repeat,
+    )
 
-        reading = _save(found, folder)
+    with closing(_claim_folder(asked, options.output_dir)) as folder:
+        sweep = _with_stored(asked, folder.path)
+        if not sweep.sized_minibatches and config.algorithm == "ppo":
+            flags = override({"num_minibatches": UNSTATED_MINIBATCHES}, flags)
+        variables = workload.variables if workload else {}
+        _measure(sweep, SweepRunner({"checkpoint_every": 0} | flags, variables, share), folder)
+        reading = _save(sweep, folder)
+        from ppo_atari.output.charts import picture  # matplotlib is slow to load.
+
         folder.write(SWEEP_PLOT_FILE, picture(reading.chart(), "png"))
     outputs.write(reading.document())
     if reading.best is None:
-        raise RunFailed(f"every point failed, the first with: {found.points[0].error}")
+        raise RunFailed(f"every point failed, the first with: {sweep.points[0].error}")
+
+
+def _flags_of_a_point(
+    options: SweepOptions, workload: NamedWorkload | None, typed: list[str]
+) -> dict[str, Any]:
+    """Return the flags that all points share, without those that the grid varies."""
+    of_the_workload = workload.flags if workload else {}
+    flags = {name: value for name, value in of_the_workload.items() if name not in _NOT_OF_A_POINT}
+    flags = override(flags | _LENGTH, command_line.read(Config, typed))
+    for name in ("resume", "auto_resume", "envs_per_cpu"):
+        if name in flags:
+            raise Refused(f"{flag(name)} does not apply to a sweep: drop it")
+    if options.network_width:
+        flags.setdefault("network", "resnet")
+        flags.pop("network_width", None)
+    return flags
+
+
+def _checked(flags: dict[str, Any], options: SweepOptions) -> RunConfig:
+    """Return a point's settings. What every point would refuse is refused here."""
+    if options.network_width:
+        flags = flags | {"network_width": max(options.network_width)}
+    config = Config(**flags).with_defaults()
+    resolve_game(config.env_id)
+    return config
 
 
 def grid(options: SweepOptions, share: int) -> list[Point]:
-    """`share` is the CPUs that one of this machine's GPUs gets when all are in use."""
-    cpus, envs, allowed = options.cpus, options.num_envs, len(os.sched_getaffinity(0))
-    if max(cpus, default=0) > allowed:
+    """Return the points. `share` is the CPUs that one GPU gets when all of them are in use."""
+    allowed = len(os.sched_getaffinity(0))
+    if options.cpus and max(options.cpus) > allowed:
         raise Refused(
-            f"--cpus {max(cpus)}: only {allowed} CPUs are allowed here; give at most that"
+            f"--cpus {max(options.cpus)}: only {allowed} CPUs are allowed here; give at most that"
         )
+    widths: list[int | None] = [None]
     if options.network_width:  # A wide network is slow, so only the widths vary unless asked.
-        cpus, envs = cpus or (share,), envs or (ENVS_PER_CPU_WITH_ACCELERATOR * share,)
-    around = (max(1, share // 4), max(1, share // 2), share, min(2 * share, find_budget().count))
-    widths: list[int | None] = [*sorted(set(options.network_width))]
-    counts = sorted(set(envs or (share, 4 * share, 16 * share)))
-    places = itertools.product(counts, sorted(set(cpus or around)), widths or [None])
-    return [Point(count, budget, network_width=width) for count, budget, width in places]
+        widths = [*sorted(set(options.network_width))]
+        default_envs = [ENVS_PER_CPU_WITH_ACCELERATOR * share]
+        default_cpus = [share]
+    else:
+        default_envs = [share, 4 * share, 16 * share]
+        twice = min(2 * share, find_budget().count)
+        default_cpus = [max(1, share // 4), max(1, share // 2), share, twice]
+    env_counts = sorted(set(options.num_envs or default_envs))
+    budgets = sorted(set(options.cpus or default_cpus))
+    places = itertools.product(env_counts, budgets, widths)
+    return [Point(envs, cpus, network_width=width) for envs, cpus, width in places]
 
 
-def _measure(found: Sweep, runner: SweepRunner, folder: LockedFolder) -> None:
-    """The repeats come in rounds, so that a change in the machine's mood reaches every point."""
-    for point in found.points:
+def _measure(sweep: Sweep, runner: SweepRunner, folder: LockedFolder) -> None:
+    """The repeats come in rounds, so that a change in the machine's speed reaches every point."""
+    for point in sweep.points:
         to_repeat = set()
         for row in rows_of(point, folder.path):
             for finding in check_run(row):
                 if finding.verdict == Verdict.FAIL or finding.kind in BUSY_CPUS | DISTURBANCES:
                     to_repeat.add(row.run.name)
         point.keep_only([name for name in point.folders if name not in to_repeat])
-    turns = list(itertools.product(range(1, found.repeat + 1), found.points))
+    turns = list(itertools.product(range(1, sweep.repeat + 1), sweep.points))
     with stop_on_signals() as stop, closing(ProgressBar("run", len(turns), sys.stderr)) as bar:
         bar.say(f"Writing to {folder.path}. If this is interrupted, the same command continues it.")
         for done, (repeat, point) in enumerate(turns):
@@ -154,17 +177,18 @@ def _measure(found: Sweep, runner: SweepRunner, folder: LockedFolder) -> None:
                 stop.check()
                 bar.show(done, f"measuring {point}", always=True)
                 runner.measure(point, folder.path, stop)
-                _save(found, folder)
+                _save(sweep, folder)
         bar.show(len(turns), "done")
 
 
 def _claim_folder(asked: Sweep, output_dir: Path | None) -> LockedFolder:
-    """The folder of this sweep, with its sweep.json. Refuses if the same sweep is running."""
+    """Lock this sweep's folder, and write its sweep.json. Refuse if the sweep is running."""
     with ExitStack() as choosing, ExitStack() as on_failure:
         if output_dir is None:
             runs = default_parent("runs")
             # So that the second of two sweeps that start together finds the first one's folder.
-            if turn := _wait_for_turn(runs):
+            turn = _wait_for_turn(runs)
+            if turn:
                 choosing.callback(turn.close)
             output_dir = _last_in(runs, asked) or new_folder(runs, "sweep", "--output-dir")
         check_writable(output_dir / SWEEP_FILE, "--output-dir")
@@ -174,9 +198,9 @@ def _claim_folder(asked: Sweep, output_dir: Path | None) -> LockedFolder:
     return folder
 
 
-def _save(found: Sweep, folder: LockedFolder) -> Reading:
+def _save(sweep: Sweep, folder: LockedFolder) -> Reading:
     folder.verify()
-    reading = Reading(found, folder.path)
+    reading = Reading(sweep, folder.path)
     folder.write(SWEEP_FILE, json_bytes(reading.data()))
     return reading
 
@@ -190,7 +214,7 @@ def _wait_for_turn(runs: Path) -> LockedFolder | None:
 
 
 def _last_in(runs: Path, asked: Sweep) -> Path | None:
-    """The folder of this machine's newest sweep of the same grid and flags that has runs left."""
+    """Return this machine's newest unfinished sweep of the same grid and flags, if any."""
     for path in sorted(runs.glob(f"sweep.*/{SWEEP_FILE}"), reverse=True):
         with suppress(Refused):
             places = {point.place for point in read_record(path, Sweep, SCHEMA).points}
@@ -201,6 +225,7 @@ def _last_in(runs: Path, asked: Sweep) -> Path | None:
 
 
 def _with_stored(asked: Sweep, folder: Path) -> Sweep:
+    """Return the sweep that is asked for, with the points that the folder has already."""
     if not (folder / SWEEP_FILE).exists():
         return asked
     stored = read_record(folder / SWEEP_FILE, Sweep, SCHEMA)
@@ -212,7 +237,8 @@ def _with_stored(asked: Sweep, folder: Path) -> Sweep:
     for point in stored.points:
         _drop_damaged_runs(point, folder)
     here = describe_machine()
-    for row in (row for point in stored.points for row in rows_of(point, folder)):
+    rows = [row for point in stored.points for row in rows_of(point, folder)]
+    for row in rows:
         if (row.host, row.result.machine.cpu) != (here.hostname, here.cpu):
             raise Refused(
                 f"--output-dir {folder} holds a sweep of another machine ({row.host}, "
