@@ -47,6 +47,7 @@ def test_lists_of_several_kinds_of_node_on_one_line():
         ("n1\nn2 idle#\n", "line 2: 'idle#' is not a host's name"),
         ("n1\nnode[01:06] ansible_user=me\n", "line 2: '01:06'"),
         ("n1 ansible_user=me\n", "line 1: 'ansible_user=me'"),
+        ("Delivery report\nrack,host\nr1,n1\n", "line 2: a table's head must come first"),
         ("host,rack\nn1 (spare),r1\n", "line 2: '.spare.'"),
         ("host,rack\nn1,r1\n,r2\n", "line 3: .* names no host"),
         ("ticket,host\n#4711,n1\n", "line 2: it could be a comment or a row"),

@@ -149,6 +149,11 @@ def _cell_of_hosts(cells: list[str], head: _Head) -> str | None:
 
 def _hosts_in_cell(number: int, cell: str) -> list[str]:
     for item in split_items(cell):
+        if _letters(item) in _HEADS:
+            cause = (
+                "a table's head must come first: remove the lines above it, or start them with #"
+            )
+            raise _BadLine(number, cause)
         if item.isdecimal():
             raise _BadLine(number, f"{item} is a number, and not a host's name")
     try:
