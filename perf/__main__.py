@@ -56,17 +56,19 @@ class SavedResult:
 
 
 def contenders(options: PerfOptions) -> suites.Contenders:
-    found = {"fast": suites.OURS, "reference": [*suites.OURS, "--engine", "reference"]}
-    for name, (package, module) in _PEERS.items() if options.peers else ():
+    commands = {"fast": suites.OURS, "reference": [*suites.OURS, "--engine", "reference"]}
+    peers = _PEERS if options.peers else {}
+    for name, (package, module) in peers.items():
         if find_spec(package):
-            found[name] = ["-m", f"perf.trainers.{module}"]
+            commands[name] = ["-m", f"perf.trainers.{module}"]
         else:
             print(f"{name} is not installed, and is left out", file=sys.stderr)
-    if script := options.script:
+    script = options.script
+    if script:
         if not script.is_file():
             raise Refused(f"--script {script} is not a file")
-        found[script.name] = [str(script.absolute())]
-    return {name: Trainer(command) for name, command in found.items()}
+        commands[script.name] = [str(script.absolute())]
+    return {name: Trainer(command) for name, command in commands.items()}
 
 
 def unpack(commit: str, folder: Path) -> Path:
@@ -91,7 +93,8 @@ def add(rounds: Rounds, figures: suites.Figures) -> None:
 
 def main(options: PerfOptions, scratch: Path) -> None:
     rounds: Rounds = {}
-    baseline, everyone = {}, contenders(options)
+    baseline: Rounds = {}
+    everyone = contenders(options)
     if options.against and Path(options.against).is_file():
         baseline = saved(Path(options.against))
     elif options.against:

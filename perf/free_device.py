@@ -65,13 +65,13 @@ def _learning_its_shapes(name: str) -> Callable[..., Any]:
     op, results = getattr(getattr(torch.ops.aten, packet), overload or "default"), {}
 
     def kernel(*arguments: Any) -> Any:
-        shapes = tuple(one.shape for one in arguments if isinstance(one, Tensor))
+        shapes = tuple(value.shape for value in arguments if isinstance(value, Tensor))
         if shapes not in results:
             on_cpu = tree_map_only(Tensor, partial(torch.zeros_like, device="cpu"), arguments)
-            results[shapes] = tree_map_only(Tensor, lambda one: one.to(DEVICE), op(*on_cpu))
-        found = results[shapes]
-        if isinstance(found, Tensor):
-            return found.detach()
-        return tuple(None if one is None else one.detach() for one in found)
+            results[shapes] = tree_map_only(Tensor, lambda tensor: tensor.to(DEVICE), op(*on_cpu))
+        result = results[shapes]
+        if isinstance(result, Tensor):
+            return result.detach()
+        return tuple(None if tensor is None else tensor.detach() for tensor in result)
 
     return kernel

@@ -133,7 +133,8 @@ def render(rates: Rates, limits: Rates) -> str:
         return [name, f"{rate:,.0f}", f"{spread:.0%}", gain, f"{most:,.0f}", f"{rate / most:.0%}"]
 
     labels = ["", "steps/s", "range", "times the reference", "limit", "share of the limit"]
-    return table(list(zip(labels, *(column(*one) for one in rates.items()), strict=True)))
+    columns = [column(name, rounds) for name, rounds in rates.items()]
+    return table(list(zip(labels, *columns, strict=True)))
 
 
 def main(options: GpuOptions) -> int:

@@ -51,7 +51,8 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if all(x.is_cpu for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)):
+        tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)]
+        if all(tensor.is_cpu for tensor in tensors):
             return result
         if op is aten.convolution.default:
             self.launches += 1 + (args[2] is not None)  # The bias.
@@ -64,14 +65,14 @@ class _Counter(TorchDispatchMode):
         return result
 
 
-def _are_laid_out_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Only such pairs does CUDA copy in one kernel."""
-    axes = zip(one.shape, one.stride(), other.stride(), strict=True)
-    return one.dtype == other.dtype and all(size == 1 or a == b for size, a, b in axes)
+def _are_laid_out_alike(first: torch.Tensor, other: torch.Tensor) -> bool:
+    """CUDA copies in one kernel only between tensors that are laid out alike."""
+    axes = zip(first.shape, first.stride(), other.stride(), strict=True)
+    return first.dtype == other.dtype and all(size == 1 or a == b for size, a, b in axes)
 
 
 def counted_launches() -> dict[str, Launches]:
-    """In a process of its own, since the simulator cannot be uninstalled."""
+    """Count them in a process of its own, since the simulator cannot be uninstalled."""
     command = [sys.executable, "-m", "perf.launches"]
     output = subprocess.check_output(command, cwd=ROOT, env=environment(ROOT))
     return {name: Launches(*counts) for name, counts in json.loads(output).items()}
@@ -98,7 +99,8 @@ def launches_of(flags: dict[str, Any], device: torch.device) -> Launches:
 
 
 if __name__ == "__main__":
-    (backend := import_module("tests.simulated_accelerator.backend")).install()
+    backend = import_module("tests.simulated_accelerator.backend")
+    backend.install()
     # As on CUDA, torch's optimiser and clipping then take all parameters in each call.
     for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
         import_module(module)._foreach_supported_types.append(backend.DeviceTensor)

@@ -3,7 +3,7 @@
 import itertools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from statistics import median
@@ -128,7 +128,8 @@ def _overlapped(options: ModelOptions, cudagraphs: bool) -> RunConfig:
 def show_forecast() -> dict[str, float]:
     launches = counted_launches()
     head = ["Launches on the simulated device", "a pool's step", "an optimiser step"]
-    print(table([head, *([name, *map(str, own)] for name, own in launches.items())]), end="\n\n")
+    counts = [[name, *map(str, numbers)] for name, numbers in launches.items()]
+    print(table([head, *counts]), end="\n\n")
     rates = forecast.forecasts(launches[PLAIN], launches[NATURE])
     measured = [f"{rate:,}" for rate in forecast.MEASURED.values()]
     pairs = itertools.zip_longest(rates, measured, fillvalue="-")
@@ -166,14 +167,14 @@ def main(options: ModelOptions) -> None:
             overlap_rounds.append([model.ratio() for model in overlaps])
     shares = list(zip(*rounds, strict=True))
     rows = [
-        [one.label, str(one.pools), f"{median(own):.0%}", f"{min(own):.0%} to {max(own):.0%}"]
-        for one, own in zip(contenders, shares, strict=True)
+        [contender.label, str(contender.pools), *_median_and_range(rounds, ".0%")]
+        for contender, rounds in zip(contenders, shares, strict=True)
     ]
     envs = counted(options.num_envs, "env")
     print(f"A model, not a speed: rollouts of {envs}, with kernels that are free")
     print(table([["Emulators", "pools", "share of their capacity", "range"], *rows]))
     ratios = dict(zip(("eager", "--cudagraphs"), zip(*overlap_rounds, strict=True), strict=True))
-    rows = [[how, f"{median(x):.2f}", f"{min(x):.2f} to {max(x):.2f}"] for how, x in ratios.items()]
+    rows = [[how, *_median_and_range(rounds, ".2f")] for how, rounds in ratios.items()]
     print("\nWith an update that is modelled to last as long as the rollout")
     print(table([["--overlap", "iteration over rollout", "range"], *rows]))
     eager, captured, *_, on_this_machine = map(median, shares)
@@ -185,6 +186,10 @@ def main(options: ModelOptions) -> None:
         "overlap_ratio_with_graphs": median(ratios["--cudagraphs"]),
     }
     print(json.dumps({name: round(share, 4) for name, share in figures.items()} | forecasts))
+
+
+def _median_and_range(rounds: Sequence[float], form: str) -> list[str]:
+    return [f"{median(rounds):{form}}", f"{min(rounds):{form}} to {max(rounds):{form}}"]
 
 
 if __name__ == "__main__":

@@ -36,12 +36,12 @@ class Workers:
         with self._lock:
             self.busy_seconds += sum(costs)
             self._free_at.sort()
-            own = [max(now, free_at) for free_at in self._free_at[:threads]]
+            free_times = [max(now, free_at) for free_at in self._free_at[:threads]]
             ends = []
             for cost in costs:
-                ends.append(own[0] + cost)
-                heapq.heapreplace(own, ends[-1])
-            self._free_at[:threads] = own
+                ends.append(free_times[0] + cost)
+                heapq.heapreplace(free_times, ends[-1])
+            self._free_at[:threads] = free_times
             return max(ends)
 
 

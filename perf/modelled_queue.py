@@ -45,5 +45,6 @@ class Span:
 
 
 def sleep_until(moment: float) -> None:
-    if (left := moment - time.perf_counter()) > 0:
+    left = moment - time.perf_counter()
+    if left > 0:
         time.sleep(left)

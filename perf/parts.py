@@ -95,11 +95,11 @@ def main(asked: str) -> dict[str, float]:
     games = AtariFactory(config)
     if asked == "parts":
         return engine_parts(config, games, cpus) | logging_part()
-    found = limit_for(config, torch.device("cpu"), cpus)
+    measured = limit_for(config, torch.device("cpu"), cpus)
     return {
-        "G, GFLOP/s": found.gflops or 0,
-        "E, steps/s": found.emulator_steps_per_second,
-        "limit, steps/s": found.steps_per_second,
+        "G, GFLOP/s": measured.gflops or 0,
+        "E, steps/s": measured.emulator_steps_per_second,
+        "limit, steps/s": measured.steps_per_second,
     }
 
 

@@ -14,13 +14,12 @@ FEWEST_ROUNDS = 3
 
 
 def change(before: list[float], now: list[float]) -> str:
-    """Marked with * if it is over 5% and no round of one side reaches into the other's range."""
+    """Return the change, with a * if it is over 5% and the two ranges do not overlap."""
     relative = median(now) / median(before) - 1
     apart = min(now) > max(before) or max(now) < min(before)
     enough = min(len(before), len(now)) >= FEWEST_ROUNDS
-    return f"{relative:+.1%}" + (
-        " *" if abs(relative) > NOTABLE_CHANGE and apart and enough else ""
-    )
+    is_notable = abs(relative) > NOTABLE_CHANGE and apart and enough
+    return f"{relative:+.1%} *" if is_notable else f"{relative:+.1%}"
 
 
 def render(rounds: Rounds, baseline: Rounds) -> str:
@@ -35,7 +34,8 @@ def render(rounds: Rounds, baseline: Rounds) -> str:
             limit = rounds[OWN_LIMITS.get(title, LIMIT)][LIMIT_ROW]
             columns["of the limit"] = [f"{_ratio(v, limit):.0%}" for v in rows.values()]
             columns["fast is"] = [f"{_ratio(rows['fast'], v):.2f}x" for v in rows.values()]
-        if earlier := baseline.get(title):
+        earlier = baseline.get(title)
+        if earlier:
             columns["before"] = [_number(median(earlier[r])) if r in earlier else "-" for r in rows]
             columns["change"] = [change(earlier[r], rows[r]) if r in earlier else "-" for r in rows]
         blocks.append(table([list(columns), *zip(*columns.values(), strict=True)]))
@@ -44,7 +44,7 @@ def render(rounds: Rounds, baseline: Rounds) -> str:
 
 
 def _ratio(values: list[float], others: list[float]) -> float:
-    """Round by round, so that a slow spell of the machine cancels."""
+    """Take the ratio round by round, so that a slow spell of the machine cancels."""
     return median(value / other for value, other in zip(values, others, strict=True))
 
 

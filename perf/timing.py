@@ -76,7 +76,9 @@ def time_in_turns(trainers: Mapping[str, Trainer], work: Work) -> dict[str, Timi
                 seconds[name] += seconds_of(running[name].iterate)
             order.reverse()
         steps = work.measured * work.batch
-        return {name: Timing(steps / seconds[name], own.end()) for name, own in running.items()}
+        return {
+            name: Timing(steps / seconds[name], process.end()) for name, process in running.items()
+        }
 
 
 class _Running:
