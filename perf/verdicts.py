@@ -32,6 +32,7 @@ SLOW_SLOT, SLOT_LOSS = 7, 0.08
 PAUSE_SECONDS = 6
 CHANCE_OF_CORRECTED_ERRORS = 0.005  # In one run of one GPU.
 LOSS = 0.12
+NODES_WITH_EACH_FAULT = 6
 
 _UPDATE_SHARE = 0.4
 _FLAGS = TrainingFlags()
@@ -131,8 +132,8 @@ def _says_too_wide(fleet: Fleet) -> bool:
     return any(judge.spread_is_too_wide for judge in fleet.judges.values())
 
 
-def error_rates(noise: Noise, fleets: int, bad_fleets: int) -> dict[str, float]:
-    """Each bad fleet has each fault on four of its nodes. As many have a wide spread."""
+def error_rates(noise: Noise, fleets: int, bad_fleets: int, wide_fleets: int) -> dict[str, float]:
+    """Judge so many healthy fleets, fleets with bad GPUs, and fleets with a wide spread."""
     generator = np.random.default_rng(0)
     counts: Counter[object] = Counter()
     for _ in range(fleets):
@@ -140,18 +141,19 @@ def error_rates(noise: Noise, fleets: int, bad_fleets: int) -> dict[str, float]:
         counts["fail"] += fleet.verdict == Verdict.FAIL
         counts["inconclusive"] += len(fleet.hosts(Verdict.INCONCLUSIVE))
         counts["false warning"] += _says_too_wide(fleet)
-    faults = dict(enumerate([*FAULTS] * 4))
+    faults = dict(enumerate([*FAULTS] * NODES_WITH_EACH_FAULT))
     for _ in range(bad_fleets):
         nodes = MadeUpFleet(generator, noise, faults).judged().nodes
         counts.update((fault, nodes[node].verdict) for node, fault in faults.items())
+    for _ in range(wide_fleets):
         counts["warning"] += _says_too_wide(MadeUpFleet(generator, noise, {}, WIDE_SPREAD).judged())
 
-    bad_gpus = 4 * bad_fleets
+    bad_gpus = NODES_WITH_EACH_FAULT * bad_fleets
     rates = {
         "healthy fleets with a node that fails": counts["fail"] / fleets,
         "healthy nodes that are inconclusive": counts["inconclusive"] / (fleets * NODES),
         "healthy fleets whose spread is called too wide": counts["false warning"] / fleets,
-        "fleets with 3% of spread that are told so": counts["warning"] / bad_fleets,
+        "fleets with 3% of spread that are told so": counts["warning"] / wide_fleets,
     }
     for fault in FAULTS:
         rates[f"bad GPUs that pass, slow {fault}"] = counts[fault, Verdict.PASS] / bad_gpus
@@ -159,8 +161,9 @@ def error_rates(noise: Noise, fleets: int, bad_fleets: int) -> dict[str, float]:
     return rates
 
 
-def main(fleets: int = 200) -> None:
-    columns = [error_rates(noise, fleets, max(1, fleets // 4)) for noise in NOISES.values()]
+def main(fleets: int = 80) -> None:
+    counts = fleets, max(1, fleets // 2), max(1, fleets // 8)
+    columns = [error_rates(noise, *counts) for noise in NOISES.values()]
     rows = [[name, *(f"{column[name]:.2%}" for column in columns)] for name in columns[0]]
     print(table([["noise between iterations", *NOISES], *rows]))
 

@@ -137,7 +137,7 @@ def test_a_slow_node_never_passes_because_an_iteration_is_slower_still(hosts, at
 
 def test_healthy_fleets_pass_and_a_gpu_that_delivers_12_percent_less_does_not():
     """`make perf-verdicts` does this on hundreds of fleets."""
-    rates = verdicts.error_rates(verdicts.NOISES["1.5%"], fleets=1, bad_fleets=1)
+    rates = verdicts.error_rates(verdicts.NOISES["1.5%"], fleets=1, bad_fleets=1, wide_fleets=1)
     assert rates["bad GPUs that fail, slow steadily"] == 1
     assert rates["fleets with 3% of spread that are told so"] == 1
     errors = [rate for name, rate in rates.items() if "healthy" in name or "that pass" in name]

@@ -26,7 +26,9 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
     rated = [[gpu for gpu in gpus if gpu.valid.rows] for gpus in alike]
 
     rate = _vote(rated, lambda gpu: gpu.valid.rate_per_gpu)
-    run_noise = _vote(rated, lambda gpu: noise.noise_of_one_run(gpu.valid), median_low)
+    noise_within = _vote(rated, lambda gpu: noise.noise_within_runs(gpu.valid), median_low)
+    noise_between = _vote(rated, lambda gpu: noise.noise_between_runs(gpu.valid), median_low)
+    run_noise = max(noise_within or 0.0, noise_between or 0.0)
     phases = _vote_on_each(rated, lambda gpu: gpu.valid.phases, median_low)
     gflops = _vote(rated, lambda gpu: gpu.valid.gflops)
     quota = _vote(rated, lambda gpu: gpu.latest.cpu_quota or math.inf)
@@ -34,7 +36,7 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
         name=name,
         rate=rate and _rounded(rate, 6),
         slots=_slots(rated, rate) if rate else {},
-        noise=min(1.0, round(run_noise or 0.0, 5)),
+        noise=min(1.0, round(run_noise, 5)),
         devices=usual(len(gpus) for gpus in voters) or None,
         model=model,
         hardware=_hardware(alike),

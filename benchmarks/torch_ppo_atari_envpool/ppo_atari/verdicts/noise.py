@@ -47,6 +47,19 @@ def noise_within_runs(measured: Aggregate) -> float:
     return fmean(errors)
 
 
+def noise_between_runs(measured: Aggregate) -> float | None:
+    """Return one run's relative standard error, as its repeats show it, for taking a median.
+
+    The scatter of a few repeats is below the true noise more often than above it. Wilson and
+    Hilferty's formula for the median of chi-squared corrects that.
+    """
+    repeats = len(measured.rates_of_repeats)
+    if repeats < 2:
+        return None
+    scatter = standard_error(measured).relative * math.sqrt(repeats)
+    return scatter / math.pow(1 - 2 / (9 * (repeats - 1)), 1.5)
+
+
 def noise_of_one_run(measured: Aggregate) -> float:
     """Return one run's relative standard error: within the runs, or between them if larger."""
     within = noise_within_runs(measured)
