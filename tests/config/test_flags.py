@@ -95,3 +95,13 @@ def test_the_batch_is_cut_into_the_count_that_comes_nearest_to_the_size(steps, r
 def test_stored_flags_keep_their_count_of_minibatches(algorithm):
     stored = Config(algorithm=algorithm, num_minibatches=2).resolved(1, False, 1).as_json()
     assert Config(**stored).resolved(8, False, 1).as_json() == stored
+
+
+@pytest.mark.parametrize("batch", [{}, {"batch_size": 16}])
+def test_a_stored_config_with_another_env_count_is_told_what_to_leave_out(batch):
+    stored = Config(num_envs=2, num_steps=8).resolved(1, False, 1).as_json()
+    changed = stored | batch | {"num_envs": 4}
+    with pytest.raises(Refused, match="set minibatch_size and batch_size to None"):
+        Config(**changed)
+    config = Config(**changed | {"minibatch_size": None, "batch_size": None}).resolved(1, False, 1)
+    assert (config.num_minibatches, config.minibatch_size) == (1, 32)

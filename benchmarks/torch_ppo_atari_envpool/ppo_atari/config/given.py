@@ -9,6 +9,10 @@ from ppo_atari.config.flags import TrainingFlags, default_values, flags_lacked_b
 from ppo_atari.config.options import Options, describe, flag
 from ppo_atari.errors import Refused
 
+_HOW_TO_CHANGE_A_STORED_BATCH = (
+    "To change the batch of a result's config, set minibatch_size and batch_size to None"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Options):
@@ -79,14 +83,20 @@ class Config(Options):
     wandb_entity: str | None = None
 
     batch_size: InitVar[int | None] = None
-    """This is no flag. A result's `config` has it, so it is accepted if it is right."""
+    """The batch size cannot be chosen: it is always `num_envs` times `num_steps`.
+
+    It is accepted only so that `Config(**result.config)` works, and any other value is refused.
+    """
 
     def __post_init__(self, batch_size: int | None) -> None:
         options = describe(Config)
         for name, value in self.given.items():
             object.__setattr__(self, name, options[name].checked(value))
         if batch_size is not None and batch_size != (self.num_envs or 0) * (self.num_steps or 0):
-            raise Refused(f"batch_size {batch_size} is derived, as num_envs x num_steps: drop it")
+            raise Refused(
+                f"batch_size {batch_size} is derived, as num_envs x num_steps: drop it. "
+                + _HOW_TO_CHANGE_A_STORED_BATCH
+            )
         if self.resume:  # What it leaves out is known only when the checkpoint has been read.
             return
         if self.auto_resume and not self.output_dir:
@@ -121,7 +131,8 @@ class Config(Options):
             if shape is None or shape.minibatch_size != self.minibatch_size:
                 raise Refused(
                     f"--minibatch-size {self.minibatch_size} and --num-minibatches "
-                    f"{self.num_minibatches} both say how to cut the batch: drop one of them"
+                    f"{self.num_minibatches} both say how to cut the batch: drop one of them. "
+                    + _HOW_TO_CHANGE_A_STORED_BATCH
                 )
             del given["minibatch_size"]
         lacked = [flag(name) for name in flags_lacked_by(config.algorithm) if name in given]
