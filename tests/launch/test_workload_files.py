@@ -49,7 +49,7 @@ BAD_YAML = {
     "stop is 'many'": ENTRY + "  voir: {options: {stop: many}}",
     "weight is True": ENTRY.replace("weight: 1.0", "weight: true"),
     "plan is 'njobs': give a mapping": ENTRY.replace("plan:\n    method: per_gpu", "plan: njobs"),
-    "cannot be put together": ENTRY + "'*': {argv: [--seed=2]}",
+    "cannot be put together": ENTRY + "'*': {plan: [njobs]}",
     "holds no milabench entry": "",
     "included twice": "include: [a.yaml]",
     "nested more than 50": "[" * 10_000,
@@ -102,6 +102,15 @@ ours:
     changes = {"seed": 3, "gamma": 0.5, "exp_name": "2026-06-01", "warmup_iterations": 1}
     assert (workload.name, workload.flags) == ("ours", expected | changes)
     assert (workload.voir.stop, workload.variables) == (10, {"OMP_NUM_THREADS": "1"})
+
+
+@pytest.mark.parametrize(
+    ("inherited", "later"), [("{--gamma: 0.5}", "[--seed=2]"), ("[--gamma=0.5]", "{--seed: 2}")]
+)
+def test_an_argv_of_the_other_form_replaces_the_inherited_one(inherited, later):
+    text = f"_base: {{argv: {inherited}}}\nours: {{inherits: _base, argv: {later}}}"
+    Path("a.yaml").write_text(text)
+    assert read_workload(Path("a.yaml")).flags == {"seed": 2}
 
 
 @pytest.mark.parametrize(

@@ -196,8 +196,14 @@ def _merged(layers: _Layers, path: Path) -> Any:
     """Merge the layers key by key, without milabench's own keys. No `${...}` is filled in."""
     # YAML reads some words as dates, which OmegaConf takes only as objects.
     merged = OmegaConf.create({}, flags={"allow_objects": True})
+    inherited_argv = None
     try:
         for layer in layers:
+            if "argv" in layer:
+                # A list and a mapping cannot be merged, so the later one replaces the earlier.
+                if type(layer["argv"]) is not type(inherited_argv):
+                    merged["argv"] = None
+                inherited_argv = layer["argv"]
             ours = {key: value for key, value in layer.items() if key not in _MILABENCHS_OWN_KEYS}
             merged.merge_with(OmegaConf.create(ours, flags={"allow_objects": True}))
     except (OmegaConfBaseException, TypeError) as error:
