@@ -166,12 +166,6 @@ def test_milabench_is_told_to_kill_no_process_on_a_gpu(monkeypatch, is_ours, by_
     assert commands.execute_command(SimpleNamespace(packs=lambda: [pack])) == kills
 
 
-def test_make_refuses_a_milabench_that_cannot_be_told(monkeypatch):
-    monkeypatch.setenv(entries.STARTED_BY_MAKE, "1")
-    with pytest.raises(SystemExit, match="may kill other processes"):
-        entries.spare_other_processes(SimpleNamespace(execute_command=lambda _: None))
-
-
 def test_the_sites_pip_settings_become_arguments():
     entry = {"pip": {"args": ["--index-url file:///wheels"], "constraints": ["a==1", "b<2"]}}
     arguments = entries.site_pip_arguments(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import json
 import os
 import runpy
@@ -33,14 +32,7 @@ def spare_other_processes(commands: Any) -> None:
     It wraps our plan in one of its own, so the switch is reached where all commands are executed.
     Other packs' commands keep it, unless one of our make targets has started them.
     """
-    execute: Any = getattr(commands, "execute_command", lambda: None)
-    if "with_gpu_warden" not in inspect.signature(execute).parameters:
-        if STARTED_BY_MAKE in os.environ:
-            raise SystemExit(
-                "error: this milabench may kill other processes that use a GPU, and has no switch "
-                "for that: use v1.3.2, or run without it, with MILABENCH="
-            )
-        return
+    execute = commands.execute_command
 
     @functools.wraps(execute)
     def sparing(command: Any, *arguments: Any, **options: Any) -> Any:
