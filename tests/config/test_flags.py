@@ -8,6 +8,8 @@ import ppo_atari
 from ppo_atari import Config, Refused
 from ppo_atari.algorithms import ALGORITHMS
 from ppo_atari.algorithms.ppo import Ppo
+from ppo_atari.commands.train import read_flags
+from ppo_atari.config.config import VoirOptions
 from ppo_atari.config.flags import (
     PUBLISHED_VALUES,
     WITHOUT_PPO_FLAGS,
@@ -16,6 +18,9 @@ from ppo_atari.config.flags import (
     flags_marked,
     override,
 )
+from ppo_atari.launch.protocol import LauncherInfo, overridden
+from ppo_atari.launch.workloads import read_workload
+from ppo_atari.util.folders import PACK
 from support import SHORT
 from toys import cues
 
@@ -105,3 +110,28 @@ def test_a_stored_config_with_another_env_count_is_told_what_to_leave_out(batch)
         Config(**changed)
     config = Config(**changed | {"minibatch_size": None, "batch_size": None}).resolved(1, False, 1)
     assert (config.num_minibatches, config.minibatch_size) == (1, 32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "ranks", "warns"),
+    [
+        ({}, 1, False),
+        ({"total_timesteps": 47}, 1, False),
+        ({"total_timesteps": 64}, 1, True),
+        ({"total_timesteps": 64}, 2, False),
+        ({"total_timesteps": 64, "num_iterations": None}, 1, False),
+    ],
+)
+def test_a_length_in_steps_is_not_lost_silently(caplog, changes, ranks, warns):
+    stored = Config(num_envs=2, num_steps=8, num_iterations=2).resolved(1, False, 1).as_json()
+    config = Config(**stored | changes)
+    config.warn_if_lengths_disagree(config.with_defaults(), ranks)
+    assert ("is ignored, because --num-iterations 2" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("typed", [[], ["--num-iterations=50"], ["--total-timesteps=999999"]])
+def test_no_shipped_workload_has_two_lengths_whichever_the_user_types(typed):
+    for path in [PACK / "dev.yaml", *PACK.glob("configs/*.yaml")]:
+        words = overridden(read_workload(path).argv, typed)
+        config = read_flags(words, LauncherInfo(typed_flags=typed), VoirOptions())
+        assert config.num_iterations is None or config.total_timesteps is None

@@ -47,6 +47,8 @@ def read_flags(words: Sequence[str], launcher: LauncherInfo, voir: VoirOptions) 
     for name, value in voir.flags().items():
         if name not in typed:
             given[name] = value
+    if "num_iterations" in typed and "total_timesteps" not in typed:
+        given.pop("total_timesteps", None)  # The user meant to replace the workload's length.
     return Config(**given)
 
 

@@ -1,5 +1,6 @@
 """The flags that a caller gave to `train`, on the command line or through the API."""
 
+import logging
 from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from ppo_atari.config.config import ResolvedConfig, RunConfig
 from ppo_atari.config.flags import TrainingFlags, default_values, flags_lacked_by
 from ppo_atari.config.options import Options, describe, flag
 from ppo_atari.errors import Refused
+
+log = logging.getLogger(__name__)
 
 _HOW_TO_CHANGE_A_STORED_BATCH = (
     "To change the batch of a result's config, set minibatch_size and batch_size to None"
@@ -141,3 +144,19 @@ class Config(Options):
                 f"{', '.join(lacked)}: only PPO has this, and not --algorithm {config.algorithm}; "
                 "drop it"
             )
+
+    def warn_if_lengths_disagree(self, config: RunConfig, world_size: int) -> None:
+        """Warn if `total_timesteps` was given, and `num_iterations` overrides it in `config`."""
+        if self.num_iterations is None or self.total_timesteps is None:
+            return
+        # Without an env count the batch follows the machine, so the two could agree only by chance.
+        if config.num_envs is not None:
+            steps_per_iteration = config.num_envs * config.num_steps * world_size
+            if self.total_timesteps // steps_per_iteration == self.num_iterations:
+                return
+        log.warning(
+            "--total-timesteps %d is ignored, because --num-iterations %d replaces it: drop one of "
+            "them, or in a Config set it to None",
+            self.total_timesteps,
+            self.num_iterations,
+        )

@@ -36,6 +36,8 @@ def workload_like(row: Measurement) -> NamedWorkload:
     flags = _own_flags(row.flags) | (
         {} if row.folder else {"num_iterations": _TORCHATARI_ITERATIONS}
     )
+    if "num_iterations" in flags:
+        flags.pop("total_timesteps", None)  # It would be ignored, with a warning.
     # A workload's name promises its flags, and the default's promises envs that follow the CPUs.
     is_named = (
         row.folder and row.launcher != TRAIN and row.name not in (OUR_NAME, f"{OUR_NAME}-single")
