@@ -25,7 +25,8 @@ COMMANDS = {
     "scores": "game scores over seeds and games",
     "prepare": "check that a run with these flags can work here",
 }
-_ELSEWHERE = {
+# As module:function, under commands/. Any other command is `run` in the module of its own name.
+_ENTRY_POINTS = {
     "prepare": "train:run_prepare",
     "eval": "train:run_eval",
     "fleet": "fleet.command:run",
@@ -92,11 +93,15 @@ def _dispatch(words: Sequence[str]) -> None:
         print(__version__)
         return
     if name not in COMMANDS:
-        choices = ", ".join(difflib.get_close_matches(name, COMMANDS, n=1) or COMMANDS)
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        choices = ", ".join(close or COMMANDS)
         problem = f"{name!r} is not a command" if words else "a command is missing"
         raise Refused(f"{problem}: try {choices}")
-    module, _, function = _ELSEWHERE.get(name, f"{name}:run").partition(":")
-    getattr(importlib.import_module(f"ppo_atari.commands.{module}"), function)(words[1:])
+    entry_point = _ENTRY_POINTS.get(name, f"{name}:run")
+    module_name, function_name = entry_point.split(":")
+    module = importlib.import_module(f"ppo_atari.commands.{module_name}")
+    command = getattr(module, function_name)
+    command(words[1:])
 
 
 def _flush_or_discard() -> None:
@@ -112,6 +117,8 @@ def _fail(error: Exception, status: int) -> int:
 
 
 class _Messages(logging.Handler):
+    """Each of the package's log records becomes one line on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)

@@ -5,8 +5,14 @@ import signal
 ERROR_PREFIX = "error: "  # Starts the one line that tells of such an ending.
 # What terminals and schedulers send to end a job, or to warn that its time is nearly up.
 STOP_SIGNALS = (
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM),
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+    signal.SIGALRM,
 )
 
 
@@ -36,7 +42,7 @@ class Interrupted(Exception):
 
 
 class VerdictFailed(RunFailed):
-    """The command has printed why, and its output must end there."""
+    """A verdict was a failure. The command has already printed why, so no error line follows."""
 
 
 def is_an_interruption(error: BaseException) -> bool:

@@ -59,8 +59,14 @@ def run(words: Sequence[str]) -> None:
     options = BenchOptions(**command_line.read(BenchOptions, words, others=typed))
     given = command_line.read(Config, typed)
     stored = _stored_run(options)
-    model = next((row for row in reversed(stored) if row.flags), stored[0]) if stored else None
-    workload = workload_like(model) if model else find_workload(options.config, options.select)
+    ranks = None
+    if stored:
+        original = _row_to_repeat(stored)
+        workload = workload_like(original)
+        if not workload.per_gpu:
+            ranks = original.ranks
+    else:
+        workload = find_workload(options.config, options.select)
     config = Config(**override(workload.flags, given)).with_defaults()
     if options.repeat > 1 and (config.output_dir or config.resume):
         raise Refused("--repeat gives each run a folder of its own: drop --output-dir and --resume")
@@ -70,7 +76,6 @@ def run(words: Sequence[str]) -> None:
             "milabench with a system file, or torchrun on each node (see docs/clusters.md)"
         )
     resolve_game(config.env_id, quiet=True)
-    ranks = model.ranks if model and not workload.per_gpu else None
     try:
         gpus = find_gpus(options.processes or ranks, config)
     except RunFailed as error:
@@ -78,10 +83,13 @@ def run(words: Sequence[str]) -> None:
             log_a_failure(workload, folder.path, error)
         raise
     with closing(_new_run_folder(options)) as folder, stop_on_signals() as stop:
-        for repeat in range(options.repeat) if options.repeat > 1 else [None]:
-            if repeat is not None:
-                print(f"Run {repeat + 1} of {options.repeat}", flush=True)
-            _run_once(commands_for(workload, typed, gpus, folder.path, repeat), folder, stop)
+        for index in range(options.repeat):
+            repeat = None  # A lone run has no number in its name.
+            if options.repeat > 1:
+                repeat = index
+                print(f"Run {index + 1} of {options.repeat}", flush=True)
+            commands = commands_for(workload, typed, gpus, folder.path, repeat)
+            _run_once(commands, folder, stop)
             if stop.signal_number:
                 break
     assessment = assess_run(load_run(folder.path))
@@ -103,6 +111,14 @@ def _stored_run(options: BenchOptions) -> list[Measurement]:
     return load_run(options.like, options.select)
 
 
+def _row_to_repeat(stored: list[Measurement]) -> Measurement:
+    """Return the last row that recorded its flags, or the first row if none did."""
+    for row in reversed(stored):
+        if row.flags:
+            return row
+    return stored[0]
+
+
 def _run_once(commands: list[Command], folder: LockedFolder, stop: StopRequest) -> None:
     with closing(Display(commands)) as display:
         statuses = run_all(commands, folder.path, stop, display.show)
@@ -113,35 +129,52 @@ def _run_once(commands: list[Command], folder: LockedFolder, stop: StopRequest) 
 
 def _new_run_folder(options: BenchOptions) -> LockedFolder:
     base = options.base or Path(os.environ.get("MILABENCH_BASE") or default_parent("base"))
-    parent, name = base.expanduser().absolute() / "runs", options.run_name
+    parent = base.expanduser().absolute() / "runs"
+    name = options.run_name
     if name is None:
-        return LockedFolder(new_folder(parent, f"bench.{host_name()}", "--base"), "--base")
+        folder = new_folder(parent, f"bench.{host_name()}", "--base")
+        return LockedFolder(folder, "--base")
     if not is_file_name(name):
         raise Refused(f"--run-name {name!r}: give a short name without a slash")
-    if (parent / name).is_dir() and any((parent / name).iterdir()):
-        raise Refused(f"--run-name {name!r}: {parent / name} holds a run already; choose another")
-    return LockedFolder(parent / name, "--base")
+    folder = parent / name
+    if folder.is_dir() and any(folder.iterdir()):
+        raise Refused(f"--run-name {name!r}: {folder} holds a run already; choose another")
+    return LockedFolder(folder, "--base")
 
 
 class Display:
-    """One bar for all the processes, under whatever else they print."""
+    """One progress bar stands for all the processes, below whatever they print."""
 
     def __init__(self, commands: Sequence[Command]) -> None:
-        several = len(commands) > 1
-        self._prefixes = [f"[{c.tag[-1]}] " if several else "" for c in commands]
-        self._done = [0] * len(commands)
+        self._labels = [command.tag[-1] for command in commands]
+        self._iterations_done = [0] * len(commands)
         self._rates: dict[int, float] = {}
         self._bar = ProgressBar("iteration", total=1)
-        self.close = self._bar.close
 
     def show(self, process: int, entry: Any) -> None:
+        """Show one log entry from the process with this index."""
         if entry.event == "line" and entry.data.strip():
-            line = self._prefixes[process] + entry.data.rstrip()
+            line = entry.data.rstrip()
+            if len(self._labels) > 1:
+                line = f"[{self._labels[process]}] {line}"
             self._bar.say(line, is_error=entry.pipe == "stderr")
         elif entry.event == "data" and "rate" in entry.data:
             self._rates[process] = entry.data["rate"]
         elif entry.event == "data" and "progress" in entry.data:
-            self._done[process], self._bar.total = entry.data["progress"]
-            rates = self._rates.values()
-            note = f"{statistics.fmean(rates):,.0f} steps/s" if rates else "warm-up"
-            self._bar.show(min(self._done), note if min(self._done) < self._bar.total else "done")
+            done, total = entry.data["progress"]
+            self._iterations_done[process] = done
+            self._bar.total = total
+            self._show_progress()
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _show_progress(self) -> None:
+        done_by_all = min(self._iterations_done)
+        if done_by_all >= self._bar.total:
+            note = "done"
+        elif self._rates:
+            note = f"{statistics.fmean(self._rates.values()):,.0f} steps/s"
+        else:
+            note = "warm-up"
+        self._bar.show(done_by_all, note)

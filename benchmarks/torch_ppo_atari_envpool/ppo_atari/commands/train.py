@@ -26,6 +26,8 @@ from ppo_atari.util.writing import json_bytes, json_text
 
 log = logging.getLogger(__name__)
 
+_REQUIRED_MODULES = ("numpy", "torch", "envpool", "voir", "tensorboardX")
+
 
 def run(words: Sequence[str]) -> None:
     launcher = read_launcher()
@@ -70,9 +72,6 @@ def _train(config: Config, process: Process) -> None:
                 console.show(iteration)
 
 
-_NEEDED = ("numpy", "torch", "envpool", "voir", "tensorboardX")
-
-
 @dataclass(frozen=True)
 class PrepareOptions(Options):
     """Check that a run can work here: the imports, the ROM, the device, memory and one step.
@@ -93,10 +92,11 @@ def run_prepare(words: Sequence[str]) -> None:
     workload = find_workload(options.config, options.select).flags if options.config else {}
     launcher = read_launcher()
     _move_to_the_callers_directory(launcher)
-    config = Config(**override(workload, command_line.read(Config, typed))).with_defaults()
+    given = command_line.read(Config, typed)
+    config = Config(**override(workload, given)).with_defaults()
     if config.output_dir:
         check_writable(config.output_dir / RESULT_FILE, "--output-dir")
-    for name in _NEEDED:
+    for name in _REQUIRED_MODULES:
         try:
             importlib.import_module(name)
         except (ImportError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Command-line words to options.
+"""Reading the words of a command line into options.
 
 tyro writes the help. The words are read here, because a refusal must be one plain line in a
 cluster's log, and because `--resume` and the workload files need to know which flags were given.
@@ -19,10 +19,9 @@ from ppo_atari.util.records import validated
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
-TRUTH = {
-    **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
-    **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
-}
+_TRUE_WORDS = ("true", "t", "yes", "y", "on", "1")
+_FALSE_WORDS = ("false", "f", "no", "n", "off", "0")
+TRUTH = dict.fromkeys(_TRUE_WORDS, True) | dict.fromkeys(_FALSE_WORDS, False)
 
 
 def parse(options: type[OptionsT], words: Sequence[str], command: str) -> OptionsT:
@@ -34,15 +33,15 @@ def show_help_if_asked(options: type[Options], words: Sequence[str], command: st
     if "--help" not in words and "-h" not in words:
         return
     declared = options.declaration()
-    # A flag's own text says what happens if it is left out, where that is no plain value.
-    unhinted = [
-        (field.name, Annotated[field.type, tyro.conf.arg(help_behavior_hint="")], field.default)
-        for field in dataclasses.fields(declared)
-        if field.default in (None, (), dataclasses.MISSING)
-    ]
+    # Where the default is no plain value, the flag's help explains it, so tyro's hint is removed.
+    no_hint = tyro.conf.arg(help_behavior_hint="")
+    fields_without_hint = []
+    for field in dataclasses.fields(declared):
+        if field.default in (None, (), dataclasses.MISSING):
+            fields_without_hint.append((field.name, Annotated[field.type, no_hint], field.default))
     shown = dataclasses.make_dataclass(
         command,
-        unhinted,
+        fields_without_hint,
         bases=(declared,),
         namespace={"__doc__": declared.__doc__},
         frozen=True,
@@ -68,33 +67,32 @@ def read(
     switches_take_values = issubclass(options.declaration(), TrainingFlags)
 
     given: dict[str, Any] = {}
-    left = deque(words)
-    while left:
-        word = left.popleft()
-        name, has_value, value = word.partition("=")
+    remaining = deque(words)
+    while remaining:
+        word = remaining.popleft()
+        name, equals_sign, attached = word.partition("=")
         name = name.replace("_", "-")
         if name in flags:
             option = flags[name]
-            texts = [value] if has_value else []
-            if option.type is not bool:
-                given[option.name] = _take_values(option, texts, left)
-                continue
-            if switches_take_values and not has_value and left and left[0].lower() in TRUTH:
-                texts.append(left.popleft())
-            given[option.name] = _switch_value(option, texts[0] if texts else "true")
-        elif name in negations and not has_value:
+            texts = [attached] if equals_sign else []
+            if option.type is bool:
+                given[option.name] = _take_switch(option, texts, remaining, switches_take_values)
+            else:
+                given[option.name] = _take_values(option, texts, remaining)
+        elif name in negations and not equals_sign:
             given[negations[name].name] = False
         elif positionals and not word.startswith("--"):
             option = positionals[0]
             if option.several:
-                given[option.name] = option.checked([*given.get(option.name, ()), word])
+                earlier = given.get(option.name, ())
+                given[option.name] = option.checked([*earlier, word])
             else:
                 given[option.name] = option.checked(word)
                 positionals.popleft()
         elif others is not None and (word.startswith("--") or not given):
             others.append(word)
-            while left and not left[0].startswith("--"):
-                others.append(left.popleft())
+            while _next_is_a_value(remaining):
+                others.append(remaining.popleft())
         else:
             raise _unknown(word, name, [*flags, *negations])
     if positionals and positionals[0].name not in given:
@@ -103,9 +101,11 @@ def read(
 
 
 def refuse_if_unknown(options: type[Options], word: str) -> None:
+    """Refuse a word that is neither a flag of these options nor the --no- form of one."""
     labels = [option.label for option in describe(options).values()]
-    if word.replace("_", "-").replace("--no-", "--", 1) not in labels:
-        raise _unknown(word, word.replace("_", "-"), labels)
+    name = word.replace("_", "-")
+    if name.replace("--no-", "--", 1) not in labels:
+        raise _unknown(word, name, labels)
 
 
 def to_words(values: Mapping[str, Any]) -> list[str]:
@@ -113,20 +113,32 @@ def to_words(values: Mapping[str, Any]) -> list[str]:
     return [f"{flag(name)}={value}" for name, value in values.items()]
 
 
-def _switch_value(option: Option, text: str) -> Any:
+def _next_is_a_value(remaining: deque[str]) -> bool:
+    return bool(remaining) and not remaining[0].startswith("--")
+
+
+def _take_switch(option: Option, texts: list[str], remaining: deque[str], takes_value: bool) -> Any:
+    """Return a switch's value: True, unless the text after its `=` or the next word gives one."""
+    if texts:
+        text = texts[0]
+    elif takes_value and remaining and remaining[0].lower() in TRUTH:
+        text = remaining.popleft()
+    else:
+        return True
     if option.optional and text == "None":
         return None
     return option.checked(TRUTH.get(text.lower(), text))
 
 
-def _take_values(option: Option, texts: list[str], left: deque[str]) -> Any:
+def _take_values(option: Option, texts: list[str], remaining: deque[str]) -> Any:
     """Return a flag's value, from any text after its `=` and from the words that follow it."""
-    while left and not left[0].startswith("--") and (option.several or not texts):
-        texts.append(left.popleft())
+    while _next_is_a_value(remaining) and (option.several or not texts):
+        texts.append(remaining.popleft())
     if not texts:
         raise Refused(f"{option.label} needs a value: see --help")
     if option.several:
-        return option.checked([_convert(option, text) for text in ",".join(texts).split(",")])
+        items = ",".join(texts).split(",")  # Commas and spaces both separate values.
+        return option.checked([_convert(option, item) for item in items])
     return option.checked(_convert(option, texts[0]))
 
 
@@ -148,6 +160,5 @@ def _unknown(word: str, name: str, flags: Sequence[str]) -> Refused:
         return Refused(f"{name} is derived, as --num-envs x --num-steps: set those instead")
     longer = [label for label in flags if label.startswith(f"{name}-")]
     close = longer or difflib.get_close_matches(name, flags, n=1)
-    return Refused(
-        f"{word!r} is not a flag: " + (f"try {' or '.join(close)}" if close else "see --help")
-    )
+    advice = f"try {' or '.join(close)}" if close else "see --help"
+    return Refused(f"{word!r} is not a flag: {advice}")

@@ -35,10 +35,14 @@ class BatchShape(NamedTuple):
 
     @property
     def minibatch_size(self) -> int:
-        """Samples in the largest minibatch. The others have at most one, or one unroll, fewer."""
+        """Return the size of the largest minibatch. Others may be a sample or an unroll shorter."""
         if self.by_unroll:
-            return -(-self.envs // self.minibatches) * self.steps
-        return -(-self.size // self.minibatches)
+            return _divide_rounding_up(self.envs, self.minibatches) * self.steps
+        return _divide_rounding_up(self.size, self.minibatches)
+
+
+def _divide_rounding_up(total: int, divisor: int) -> int:
+    return (total + divisor - 1) // divisor
 
 
 def minibatches_nearest(batch_size: int, rows: int) -> int:
@@ -94,7 +98,10 @@ class RunConfig(TrainingFlags):
     def resolved(
         self, cpu_budget: int, accelerated: bool, world_size: int, most_rates: int | None = None
     ) -> "ResolvedConfig":
-        """Fill in the counts that follow the machine. `most_rates` shortens the run."""
+        """Fill in the counts that follow the machine.
+
+        `most_rates`, if given, is the most iterations that may follow the warm-up.
+        """
         shape = self.batch_shape(cpu_budget, accelerated)
         steps = shape.size * world_size
         iterations = self.num_iterations or self.total_timesteps // steps
@@ -123,7 +130,7 @@ class RunConfig(TrainingFlags):
         if self.num_minibatches:
             minibatches = self.num_minibatches
         elif unrolls:
-            minibatches = -(-envs // unrolls)
+            minibatches = _divide_rounding_up(envs, unrolls)
         else:
             minibatches = minibatches_nearest(envs * self.num_steps, self.minibatch_size)
         return BatchShape(envs, self.num_steps, minibatches, by_unroll=unrolls is not None)
@@ -173,11 +180,13 @@ class RunConfig(TrainingFlags):
             )
 
     def _check_warmup(self, iterations: int, length: str) -> None:
+        """Refuse a run that is all warm-up. `length` names the flag that set its length."""
         warmup = self.warmup_iterations or 0
         if iterations <= warmup:
+            advice = "lengthen the run or shorten the warm-up" if warmup else "lengthen the run"
             raise Refused(
                 f"{length} leaves no iteration to measure after --warmup-iterations {warmup}: "
-                "lengthen the run" + (" or shorten the warm-up" if warmup else "")
+                f"{advice}"
             )
 
 
@@ -197,13 +206,15 @@ class ResolvedConfig(RunConfig):
 
     @property
     def batch_size(self) -> int:
-        """Samples in one rank's rollout."""
+        """Return the number of samples in one rank's rollout."""
         return self.num_envs * self.num_steps
 
     def learning_rate_at(self, iteration: int) -> float:
-        """Iterations count from 1."""
-        left = 1 - (iteration - 1) / self.num_iterations if self.anneal_lr else 1
-        return self.learning_rate * left
+        """Return the learning rate of an iteration. Iterations count from 1."""
+        if not self.anneal_lr:
+            return self.learning_rate
+        fraction_left = 1 - (iteration - 1) / self.num_iterations
+        return self.learning_rate * fraction_left
 
 
 @dataclass(frozen=True)
@@ -245,12 +256,12 @@ class EvalConfig(Options):
             check_writable(self.video, "--video")
 
 
-# voir builds its own flags from this class, and reads their help from the comments.
-
-
 @dataclass
 class VoirOptions:
-    """The options under `voir:` in a milabench entry."""
+    """The options under `voir:` in a milabench entry.
+
+    voir builds its own flags from this class, and reads their help from the comments.
+    """
 
     # Iterations of warm-up. -1 leaves it to --warmup-iterations
     skip: int = -1

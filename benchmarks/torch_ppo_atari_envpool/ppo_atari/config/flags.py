@@ -39,7 +39,7 @@ FREE_ON_RESUME = (Role.PROCEDURE, Role.LOCAL)
 
 
 class Needs(Enum):
-    """What a flag has no meaning without."""
+    """A flag with one of these marks applies only to a run that uses that part."""
 
     ENVPOOL = auto()
     FAST_ENGINE = auto()
@@ -53,7 +53,7 @@ class Affects(Enum):
 
 @dataclass(frozen=True)
 class Hides:
-    """The flag with this mark settles what the flag of this name would."""
+    """A flag with this mark decides the same thing as the flag that it names, and replaces it."""
 
     name: str
 
@@ -89,7 +89,7 @@ PUBLISHED_VALUES: dict[str, Mapping[str, Any]] = {
 UNROLLS_PER_STEP = {"impala": 32}
 # The algorithms that are not built on PPO. All others have its flags, such as --clip-coef.
 WITHOUT_PPO_FLAGS = ("impala",)
-# What a stored run, baseline or sweep had, if it names neither their count nor their size.
+# The count of minibatches in a stored run, baseline or sweep that gives no count and no size.
 UNSTATED_MINIBATCHES = 16
 
 
@@ -197,8 +197,8 @@ class TrainingFlags(Options):
     env_pools: Local[Speed[FastOnly[EnvpoolOnly[PoolCount | None]]]] = None
     """Groups of envs that step together. Left out: from the CPU budget and the other flags."""
     self_check: Local[bool | None] = None
-    """Hold the engine to plain PyTorch on the CPU, before and after the measurement. Left out: on
-    with an accelerator, --compile or --cudagraphs."""
+    """Check the engine against plain PyTorch on the CPU, before and after the measurement. Left
+    out: on with an accelerator, --compile or --cudagraphs."""
     probe: Procedure[EnvpoolOnly[bool]] = False
     """Measure the machine's limit before training."""
     peer_timeout: Local[Annotated[float, Range(1, 10**6)]] = 300.0
@@ -214,7 +214,7 @@ class TrainingFlags(Options):
     """Iterations between checkpoints. Left out: ten minutes. One is also saved at the start, at
     the end and at any stop. 0 saves none."""
     resume: Local[Path | None] = None
-    """Continue the run in this output folder. A longer length than its own lengthens it."""
+    """Continue the run in this output folder. It can be given more steps or iterations."""
     auto_resume: Local[bool] = False
     """Continue the run in --output-dir if there is one, and otherwise start it."""
     capture_video: Local[EnvpoolOnly[bool]] = False
@@ -241,8 +241,11 @@ PROTOCOL = ("repeat_action_probability", "full_action_space", "episodic_life", "
 
 def flags_marked(*marks: object) -> list[str]:
     """Return the names of the flags that have any of these marks."""
-    options = describe(TrainingFlags).items()
-    return [name for name, option in options if any(mark in option.marks for mark in marks)]
+    names = []
+    for name, option in describe(TrainingFlags).items():
+        if any(mark in option.marks for mark in marks):
+            names.append(name)
+    return names
 
 
 def flags_lacked_by(algorithm: str) -> list[str]:
@@ -259,7 +262,8 @@ def default_values(algorithm: str) -> dict[str, Any]:
 def override(workload: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
     """Put the user's flags over a workload's, and drop those that would hide the user's."""
     hiding = flags_marked(*map(Hides, typed))
-    return {name: value for name, value in workload.items() if name not in hiding} | dict(typed)
+    kept = {name: value for name, value in workload.items() if name not in hiding}
+    return kept | dict(typed)
 
 
 def as_stored(flags: TrainingFlags) -> TrainingFlags:

@@ -95,7 +95,8 @@ class Config(Options):
         options = describe(Config)
         for name, value in self.given.items():
             object.__setattr__(self, name, options[name].checked(value))
-        if batch_size is not None and batch_size != (self.num_envs or 0) * (self.num_steps or 0):
+        derived_batch_size = (self.num_envs or 0) * (self.num_steps or 0)
+        if batch_size is not None and batch_size != derived_batch_size:
             raise Refused(
                 f"batch_size {batch_size} is derived, as num_envs x num_steps: drop it. "
                 + _HOW_TO_CHANGE_A_STORED_BATCH
@@ -104,7 +105,7 @@ class Config(Options):
             return
         if self.auto_resume and not self.output_dir:
             raise Refused("--auto-resume needs the same folder at each start: give --output-dir")
-        self.with_defaults()
+        self.with_defaults()  # It refuses flags that contradict each other.
 
     @classmethod
     def declaration(cls) -> type[Options]:
@@ -112,6 +113,7 @@ class Config(Options):
 
     @property
     def given(self) -> dict[str, Any]:
+        """Return the flags that were not left out, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def with_defaults(self) -> RunConfig:
@@ -129,7 +131,7 @@ class Config(Options):
         """Refuse any flag that was given, and would have no effect on the run of `config`."""
         given = self.given
         if self.minibatch_size and self.num_minibatches:
-            # A result's `config` has both, and there they say the same.
+            # Both are allowed if they agree, as they do in a result's `config`.
             shape = config.shape_for(config.num_envs) if config.num_envs else None
             if shape is None or shape.minibatch_size != self.minibatch_size:
                 raise Refused(

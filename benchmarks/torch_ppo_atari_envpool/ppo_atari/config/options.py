@@ -39,27 +39,31 @@ class Option:
     name: str
     annotation: Any
     type: Any = str
-    """Of its value, or of each of several."""
+    """The type of its value, or of each value if it takes several."""
     optional: bool = False
     several: bool = False
     choices: tuple[str, ...] = ()
     marks: tuple[object, ...] = ()
-    """Whatever `Annotated` holds."""
+    """The metadata of its `Annotated` types, such as its range and its role."""
 
     @classmethod
     @cache
     def of(cls, name: str, annotation: Any) -> Self:
-        option, inner = cls(name, annotation), annotation
-        while origin := typing.get_origin(inner):
-            inner, *others = arguments = typing.get_args(inner)
-            if origin is Literal:
+        """Unwrap an annotation such as `Annotated[int, Range(1, 8)] | None`, layer by layer."""
+        option = cls(name, annotation)
+        inner = annotation
+        while typing.get_origin(inner):
+            wrapper = typing.get_origin(inner)
+            arguments = typing.get_args(inner)
+            if wrapper is Literal:
                 return replace(option, choices=arguments)
-            option = replace(
-                option,
-                optional=option.optional or origin in (typing.Union, types.UnionType),
-                several=option.several or origin is tuple,
-                marks=(*option.marks, *(others if origin is Annotated else ())),
-            )
+            if wrapper is Annotated:
+                option = replace(option, marks=option.marks + arguments[1:])
+            elif wrapper in (typing.Union, types.UnionType):
+                option = replace(option, optional=True)
+            elif wrapper is tuple:
+                option = replace(option, several=True)
+            inner = arguments[0]
         return replace(option, type=inner)
 
     @property
@@ -72,19 +76,25 @@ class Option:
 
     @property
     def wanted(self) -> str:
-        """In words, for a refusal."""
+        """Describe the values that are allowed, for a refusal."""
         if self.choices:
             return "one of " + ", ".join(self.choices)
         if self.type in (int, float):
-            limits = "".join(f" {mark}" for mark in self.marks if isinstance(mark, Range))
-            return f"a {'whole ' if self.type is int else ''}number{limits}"
-        return {bool: "True or False", Path: "a path"}.get(self.type, "some text")
+            kind = "a whole number" if self.type is int else "a number"
+            ranges = [str(mark) for mark in self.marks if isinstance(mark, Range)]
+            return " ".join([kind, *ranges])
+        if self.type is bool:
+            return "True or False"
+        if self.type is Path:
+            return "a path"
+        return "some text"
 
     def checked(self, value: Any) -> Any:
-        """The value in its plain type, or a refusal."""
-        for one in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(one, str | Path) and (one == "" or "\0" in str(one)):
-                raise self.refusal(repr(one))
+        """Return the value in its plain type, or refuse it."""
+        items = value if isinstance(value, list | tuple) else [value]
+        for item in items:
+            if isinstance(item, str | Path) and (item == "" or "\0" in str(item)):
+                raise self.refusal(repr(item))
         try:
             plain = validated(value, self.annotation)
         except ValidationError as errors:
@@ -99,6 +109,7 @@ class Option:
 
 
 def _expanded(path: Path) -> Path:
+    """Expand a leading ~, and refuse a path that is too long or is a loop of links."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111  (It leaves an unknown ~name alone.)
     try:
         path.stat()
@@ -110,7 +121,7 @@ def _expanded(path: Path) -> Path:
 
 @dataclass(frozen=True)
 class Options:
-    """Checks every field when it is built, so that the command line and the API refuse alike."""
+    """Every field is checked on construction, so the command line and the API refuse alike."""
 
     def __post_init__(self) -> None:
         for name, option in describe(type(self)).items():
@@ -123,11 +134,14 @@ class Options:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], where: object) -> Self:
-        values = {
-            name: parsed(stored[name], option.annotation, where, repr(name))
-            for name, option in describe(cls).items()
-            if name in stored and (option.optional or stored[name] is not None)
-        }
+        """Read options from the file `where`. A missing one takes its default."""
+        values = {}
+        for name, option in describe(cls).items():
+            if name not in stored:
+                continue
+            if stored[name] is None and not option.optional:  # Its algorithm lacks this flag.
+                continue
+            values[name] = parsed(stored[name], option.annotation, where, repr(name))
         try:
             return cls(**values)
         except Refused as refusal:
@@ -142,11 +156,13 @@ def flag(name: str) -> str:
 
 
 def describe(options: type[Options]) -> dict[str, Option]:
+    """Return the description of each field of an options class, by name."""
     fields: Any = dataclasses.fields(options.declaration())
     return {field.name: Option.of(field.name, field.type) for field in fields}
 
 
 def as_typed(name: str, value: object) -> str:
+    """Return a flag and its value as a user would type them."""
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")
     return f"{flag(name)} {value}"
