@@ -28,21 +28,23 @@ from ppo_atari.util.writing import json_lines, write_json, write_whole
 
 @dataclass(frozen=True)
 class Command:
+    """One process to start, and what its log says of it."""
+
     tag: list[str]
-    """It names the .data file."""
+    """Joined with dots, these words name the .data file."""
     entry: dict[str, Any]
     """The rest of milabench's `config` event."""
     argv: list[str]
     environment: dict[str, str]
     data_on_stdout: bool = False
-    """torchrun passes on no other descriptor."""
+    """Whether voir's data comes on standard output, since torchrun passes on no other pipe."""
 
 
 class Gpus(NamedTuple):
     chosen: list[dict[str, Any]]
-    """voir's facts, for each process. Without GPUs there is only a number."""
+    """voir's description of each process's GPU. Without GPUs, each has only a device number."""
     listed: int | None = None
-    """How many were found, unless --processes chose among them."""
+    """How many GPUs were found. It is None if --processes chose among them."""
 
     @property
     def devices(self) -> list[str | int]:
@@ -50,38 +52,53 @@ class Gpus(NamedTuple):
 
 
 def find_gpus(processes: int | None, config: RunConfig) -> Gpus:
-    _, found = list_gpus()
-    listed = None if processes else len(found)
-    if not found or (config.asked_device == "cpu" and (processes or 0) > len(found)):
-        return Gpus([{"device": number} for number in range(processes or 1)], listed)
-    if (processes or 0) > len(found):
-        raise Refused(f"--processes {processes}: give at most the {len(found)} visible GPUs")
-    return Gpus(found[:processes], listed)
+    """Choose a GPU for each of so many processes, or all the GPUs if `processes` is None."""
+    _, visible = list_gpus()
+    if processes is None:
+        return Gpus(visible or _without_gpus(1), listed=len(visible))
+    if processes <= len(visible):
+        return Gpus(visible[:processes])
+    if not visible or config.asked_device == "cpu":
+        return Gpus(_without_gpus(processes))
+    raise Refused(f"--processes {processes}: give at most the {len(visible)} visible GPUs")
+
+
+def _without_gpus(processes: int) -> list[dict[str, Any]]:
+    return [{"device": number} for number in range(processes)]
 
 
 def log_a_failure(workload: NamedWorkload, folder: Path, error: Exception) -> None:
-    """Where no process could be started, so that the node's runs still say why."""
-    entry = {"name": workload.name, "tag": [workload.name, "0"], "launcher": BENCH}
-    events = {
-        "config": entry | {"hostname": host_name()},
-        "start": {"command": [], "time": time.time()},
-        "line": f"{ERROR_PREFIX}{error}",
-        "end": {"return_code": RunFailed.exit_status},
+    """Write the log of a run in which no process could be started, so that reports say why."""
+    entry = {
+        "name": workload.name,
+        "tag": [workload.name, "0"],
+        "launcher": BENCH,
+        "hostname": host_name(),
     }
-    lines = json_lines(*({"event": event, "data": data} for event, data in events.items()))
+    lines = json_lines(
+        {"event": "config", "data": entry},
+        {"event": "start", "data": {"command": [], "time": time.time()}},
+        {"event": "line", "data": f"{ERROR_PREFIX}{error}"},
+        {"event": "end", "data": {"return_code": RunFailed.exit_status}},
+    )
     write_whole(folder / f"{workload.name}.0.data", lines)
 
 
 def commands_for(
     workload: NamedWorkload, typed: list[str], gpus: Gpus, folder: Path, repeat: int | None = None
 ) -> list[Command]:
-    """A repeat is tagged as milabench tags it."""
-    tag = [workload.name] if repeat is None else [workload.name, f"R{repeat}"]
+    """Return a command for each GPU, or one torchrun command for all, as the workload's plan says.
+
+    It also writes voir's options into `folder`. A repeat is tagged as milabench tags it.
+    """
+    tag = [workload.name]
+    if repeat is not None:
+        tag.append(f"R{repeat}")
     voir_config = folder / "voir.json"
     write_json(voir_config, {"options": dataclasses.asdict(workload.voir)})
     argv = [sys.executable, "-m", "voir", "--config", str(voir_config), "main.py"]
     argv += overridden(workload.argv, typed)
-    told = LauncherInfo(
+    launcher = LauncherInfo(
         name=BENCH,
         gpu_assigned=bool(gpus.chosen[0].get("selection_variable")),
         listed_gpus=gpus.listed,
@@ -93,8 +110,30 @@ def commands_for(
         launcher_pid=os.getpid(),
         variables=list(workload.variables),
     )
-    changes = workload_changes(told)
-    entry = {
+    entry = _log_entry(workload, launcher, folder)
+
+    if not workload.per_gpu:
+        argv = [*torchrun(sys.executable, len(gpus.devices)), *argv]
+        entry["devices"] = gpus.devices
+        environment = _environment(workload, launcher, gpus.chosen)
+        return [Command([*tag, "0"], entry, argv, environment, data_on_stdout=True)]
+
+    barrier_folder = folder / f".meeting.{os.getpid()}.{repeat or 0}"
+    devices = [str(device) for device in gpus.devices]
+    launcher = replace(launcher, devices=devices, meeting=str(barrier_folder))
+    commands = []
+    for gpu in gpus.chosen:
+        device = gpu["device"]
+        gpu_entry = entry | {"device": device, "devices": [device]}
+        environment = _environment(workload, replace(launcher, device=str(device)), [gpu])
+        commands.append(Command([*tag, f"D{device}"], gpu_entry, argv, environment))
+    return commands
+
+
+def _log_entry(workload: NamedWorkload, launcher: LauncherInfo, folder: Path) -> dict[str, Any]:
+    """Return the `config` event of a log. A changed workload gets another name, and no weight."""
+    changes = workload_changes(launcher)
+    return {
         "name": changed_name(workload.name, changes),
         "group": workload.group,
         "weight": 0.0 if changes else workload.weight,
@@ -105,22 +144,8 @@ def commands_for(
         "plan": {"method": "per_gpu" if workload.per_gpu else "njobs"},
     }
 
-    def environment(told: LauncherInfo, visible: list[dict[str, Any]]) -> dict[str, str]:
-        return workload.variables | only_these(visible, os.environ) | told.as_variables()
 
-    if not workload.per_gpu:
-        argv = [*torchrun(sys.executable, len(gpus.devices)), *argv]
-        entry["devices"] = gpus.devices
-        variables = environment(told, gpus.chosen)
-        return [Command([*tag, "0"], entry, argv, variables, data_on_stdout=True)]
-    meeting = folder / f".meeting.{os.getpid()}.{repeat or 0}"
-    told = replace(told, devices=list(map(str, gpus.devices)), meeting=str(meeting))
-    return [
-        Command(
-            [*tag, f"D{device}"],
-            entry | {"device": device, "devices": [device]},
-            argv,
-            environment(replace(told, device=str(device)), [gpu]),
-        )
-        for device, gpu in zip(gpus.devices, gpus.chosen, strict=True)
-    ]
+def _environment(
+    workload: NamedWorkload, launcher: LauncherInfo, visible_gpus: list[dict[str, Any]]
+) -> dict[str, str]:
+    return workload.variables | only_these(visible_gpus, os.environ) | launcher.as_variables()

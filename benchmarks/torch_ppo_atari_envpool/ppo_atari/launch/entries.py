@@ -33,7 +33,7 @@ _MILABENCHS_OWN_KEYS = (
     *("run_name", "runs", "config_base", "config_file", "devices"),
 )
 
-# Through its text, so that "1e3" is a number, and true is not.
+# A number is read from its text, so that "1e3" is a number, and true is not.
 _FROM_TEXT = BeforeValidator(lambda value: float(str(value)))
 _Number = Annotated[float, _FROM_TEXT]
 _WholeNumber = Annotated[int, _FROM_TEXT]
@@ -112,10 +112,11 @@ def read_entry(path: Path, select: str | None) -> tuple[str, Entry]:
     if len(chosen) != 1:
         advice = f"--select one of {', '.join(enabled)}" if enabled else "add one, as in dev.yaml"
         raise Refused(f"{path} has {len(chosen)} enabled entries to run: {advice}")
-    (name,) = chosen
+    name = chosen[0]
 
+    names_in_use = ["include", *_lineage(name, written, path)]
     for file in files:
-        _refuse_lost_keys(file, ["include", *_lineage(name, written, path)])
+        _refuse_lost_keys(file, names_in_use)
     content = _merged(_layers_of(name, written, path), path)
     try:
         return name, Entry.model_validate(content)
@@ -138,7 +139,7 @@ def _with_includes(path: Path, seen: set[str]) -> list[YamlFile]:
     for name in entries:
         if name in _SECTIONS or name.startswith("-"):
             raise Refused(f"{path}: {name!r} is outside any entry: indent it as in dev.yaml")
-    parsed(entries, dict[str, dict[Any, Any]], path)
+    parsed(entries, dict[str, dict[Any, Any]], path)  # It refuses an entry that is no mapping.
 
     files = []
     for included in parsed(includes, list[str], path, "'include'"):
@@ -153,7 +154,8 @@ def _lineage(name: str, written: dict[str, _Layers], path: Path) -> list[str]:
         parent = _last_value("inherits", written.get(names[0], []))
         if parent is None:
             return [*names, _EVERY_ENTRY]
-        if str(parent) in names or str(parent) not in (*written, "_defaults"):
+        exists = str(parent) in written or parent == "_defaults"
+        if not exists or str(parent) in names:
             raise Refused(f"{path}: {names[0]} inherits {parent!r}, which is missing or itself")
         names.insert(0, str(parent))
 
@@ -180,15 +182,18 @@ def _is_enabled(name: str, layers: _Layers, path: Path) -> bool:
 
 
 def _refuse_lost_keys(file: YamlFile, entry_names: Container[str]) -> None:
-    for key in file.repeated:
-        if key[0] in entry_names:
+    """Refuse the keys of these entries that YAML would silently drop, or read as null."""
+    for key_path in file.repeated:
+        if key_path[0] in entry_names:
             raise Refused(
-                f"{file.path}: {key[-1]!r} is given twice, and the first would be lost: join them"
+                f"{file.path}: {key_path[-1]!r} is given twice, and the first would be lost: "
+                "join them"
             )
-    for key in file.blank:
-        if key[0] in entry_names and key[1:-1] in (("argv",), ("voir", "options")):
+    for key_path in file.blank:
+        section = key_path[1:-1]
+        if key_path[0] in entry_names and section in [("argv",), ("voir", "options")]:
             raise Refused(
-                f"{file.path}: {key[-1]!r} has no value: give one, or true, or null to drop it"
+                f"{file.path}: {key_path[-1]!r} has no value: give one, or true, or null to drop it"
             )
 
 
@@ -214,7 +219,8 @@ def _merged(layers: _Layers, path: Path) -> Any:
 
 def _explained(error: Any) -> str:
     """Say what one of pydantic's errors means in a workload file, and how to correct it."""
-    *_, section, key = "the entry", *map(str, error["loc"])
+    key_path = [str(key) for key in error["loc"]]
+    key = key_path[-1]
     if error["type"] != "extra_forbidden":
         advice = error["msg"].replace("Input should be", "give")
         if error["type"] == "value_error":
@@ -223,6 +229,7 @@ def _explained(error: Any) -> str:
             advice = "give a mapping"
         return f"{key} is {error['input']!r}: {advice}"
 
+    section = key_path[-2] if len(key_path) > 1 else "the entry"
     known = _KEYS_BY_SECTION[section]
     if key.startswith("-"):
         advice = "indent it under argv"

@@ -16,14 +16,20 @@ from ppo_atari.util.records import validated
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\$?\{([\w.]+)\}")
 _EXPRESSION = re.compile(r"(auto|auto_batch|expr)\s*\(")
-_FEWEST_WORKERS, _MOST_WORKERS = 2, 16
+_FEWEST_WORKERS = 2
+_MOST_WORKERS = 16
 _LARGEST_POWER = 64
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "auto": lambda _if_enabled, default: default,
     "auto_batch": lambda default: default,
     "expr": lambda value: value,
-    **{function.__name__: function for function in (min, max, int, float, round, abs)},
+    "min": min,
+    "max": max,
+    "int": int,
+    "float": float,
+    "round": round,
+    "abs": abs,
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -40,11 +46,16 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 def resolve_expressions(word: str, entry_name: str) -> str:
     """Return a word of `argv` as milabench would pass it on."""
     filled = _PLACEHOLDER.sub(lambda placeholder: _fill(placeholder, entry_name), word)
-    flag, attached, value = filled.partition("=") if "=" in filled else ("", "", filled)
+    prefix = ""
+    value = filled
+    if "=" in filled:
+        flag, value = filled.split("=", 1)
+        prefix = f"{flag}="
     if not _EXPRESSION.match(value):
         return filled
     try:
-        return f"{flag}{attached}{_evaluate(ast.parse(value, mode='eval').body)}"
+        expression = ast.parse(value, mode="eval").body
+        return f"{prefix}{_evaluate(expression)}"
     except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError):
         raise Refused(
             f"{word!r} cannot be worked out: give numbers, arithmetic, placeholders such as "
@@ -53,7 +64,8 @@ def resolve_expressions(word: str, entry_name: str) -> str:
 
 
 def _fill(placeholder: re.Match[str], entry_name: str) -> str:
-    written, name = placeholder[0], placeholder[1]
+    written = placeholder[0]
+    name = placeholder[1]
     if name is None:  # A doubled brace stands for a single one.
         return written[0]
     known = _machine_placeholders() | {"milabench_name": entry_name}
@@ -96,5 +108,5 @@ def _evaluate(node: ast.expr) -> Any:
 
 def _number(node: ast.expr) -> Any:
     value = _evaluate(node)
-    validated(value, float)
+    validated(value, float)  # It raises for text, and for a number that is far too large.
     return value

@@ -20,29 +20,34 @@ from ppo_atari.launch.workloads import NamedWorkload
 from ppo_atari.measurements.rows import Measurement
 from ppo_atari.measurements.workload_names import OUR_NAME, TRAIN
 
-# What is left out belongs to the place where it ran: the device, the CPUs and the outputs.
-_KEPT = (
+# The other flags belong to the place where the run was made: its device, CPUs and outputs.
+_REPEATED_FLAGS = (
     *flags_marked(*SAME_ON_ALL_RANKS, Needs.FAST_ENGINE),
-    *("torch_deterministic", "self_check", "max_seconds", "checkpoint_every"),
+    "torch_deterministic",
+    "self_check",
+    "max_seconds",
+    "checkpoint_every",
 )
 _TORCHATARI_ITERATIONS = 33  # voir ended those runs, long before their step count.
 
 
 def workload_like(row: Measurement) -> NamedWorkload:
+    """Return a workload that repeats this stored measurement."""
     if row.flags is None:
         raise Refused(f"--like {row.run}: that run did not record its flags")
     if row.flags.network == "custom" or row.flags.env_id.startswith(CUSTOM_ENVS):
         raise Refused(f"--like {row.run}: its own network or envs need the Python API")
-    flags = _own_flags(row.flags) | (
-        {} if row.folder else {"num_iterations": _TORCHATARI_ITERATIONS}
-    )
+    flags = _flags_to_repeat(row.flags)
+    if not row.folder:  # Only a torchatari run has no output folder.
+        flags["num_iterations"] = _TORCHATARI_ITERATIONS
     if "num_iterations" in flags:
         flags.pop("total_timesteps", None)  # It would be ignored, with a warning.
-    # A workload's name promises its flags, and the default's promises envs that follow the CPUs.
-    is_named = (
-        row.folder and row.launcher != TRAIN and row.name not in (OUR_NAME, f"{OUR_NAME}-single")
-    )
-    name = row.name if is_named and not row.result.workload_changes else f"{OUR_NAME}-like"
+
+    variables = {}
+    for variable, value in (row.variables or {}).items():
+        if value and _is_safe_to_repeat(variable, value):
+            variables[variable] = value
+    name = row.name if _can_keep_its_name(row) else f"{OUR_NAME}-like"
     return NamedWorkload(
         name=name,
         group=name,
@@ -51,24 +56,38 @@ def workload_like(row: Measurement) -> NamedWorkload:
         machines=1,
         argv=command_line.to_words(flags),
         voir=VoirOptions(),
-        variables={
-            x: value
-            for x, value in (row.variables or {}).items()
-            if value and _only_tunes(x, value)
-        },
+        variables=variables,
     )
 
 
-def _only_tunes(name: str, value: str) -> bool:
-    """The run may be a stranger's, and a path could make a library load other code."""
-    is_plain = re.fullmatch(r"[\w,:=+-]*", name + value) and not selects_a_device(name)
-    return bool(is_plain) and name.startswith(TUNING_VARIABLES)
+def _can_keep_its_name(row: Measurement) -> bool:
+    """Tell whether a repeat of this row would still be the workload that its name stands for."""
+    if not row.folder or row.launcher == TRAIN:
+        return False
+    # The default workload's env count follows the CPUs, and a repeat fixes that count.
+    if row.name in (OUR_NAME, f"{OUR_NAME}-single"):
+        return False
+    return not row.result.workload_changes
 
 
-def _own_flags(stored: TrainingFlags) -> dict[str, Any]:
-    defaults = default_values(stored.algorithm) | {"algorithm": TrainingFlags.algorithm}
-    # The count of minibatches is kept, and their size follows from it.
-    names = (one.name for one in fields(stored) if one.name in {*_KEPT} - {"minibatch_size"})
-    return {
-        name: getattr(stored, name) for name in names if getattr(stored, name) != defaults[name]
-    }
+def _is_safe_to_repeat(variable: str, value: str) -> bool:
+    """Tell whether this environment variable only tunes a library.
+
+    The run may be a stranger's, and a path in a variable could make a library load other code.
+    """
+    if not variable.startswith(TUNING_VARIABLES) or selects_a_device(variable):
+        return False
+    return re.fullmatch(r"[\w,:=+-]*", variable + value) is not None
+
+
+def _flags_to_repeat(stored: TrainingFlags) -> dict[str, Any]:
+    """Return the stored flags that a repeat needs, leaving out those that have their defaults."""
+    defaults = default_values(stored.algorithm)
+    flags = {}
+    for field in fields(stored):
+        if field.name == "minibatch_size":  # It follows from the count of minibatches.
+            continue
+        value = getattr(stored, field.name)
+        if field.name in _REPEATED_FLAGS and value != defaults[field.name]:
+            flags[field.name] = value
+    return flags

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import time
@@ -20,11 +21,12 @@ _IDLE_SECONDS = 0.05
 
 
 class _Process:
-    """One multiplexer each: one for several fails once the first has closed its pipes."""
+    """A running command, and the .data file that logs what it sends."""
 
     def __init__(self, command: Command, folder: Path) -> None:
         self._log = Log(folder / (".".join(command.tag) + ".data"))
         self._write(LogEntry("config", command.entry | {"tag": command.tag}))
+        # Each process has its own, since a shared one fails once a process has closed its pipes.
         multiplexer = Multiplexer(timeout=0)
         self.popen = multiplexer.start(
             command.argv,
@@ -35,21 +37,26 @@ class _Process:
             start_new_session=True,
         )
         self._entries = iter(multiplexer)
-        self.ended, self._is_torchrun = False, command.data_on_stdout
+        self._is_torchrun = command.data_on_stdout
+        self.ended = False
 
-    def news(self) -> list[LogEntry]:
-        found = []
-        while entry := next(self._entries, None):
+    def read_entries(self) -> list[LogEntry]:
+        """Log and return the entries that have arrived since the last call."""
+        entries = []
+        for entry in self._entries:
+            if entry is None:  # Nothing more has arrived yet.
+                break
             self._write(entry)
-            self.ended = self.ended or entry.event == "end"
-            found.append(entry)
-        return found
+            entries.append(entry)
+            if entry.event == "end":
+                self.ended = True
+        return entries
 
     def signal(self, number: int) -> None:
+        """Send a signal to the process and its children, unless it has ended."""
         if self._is_torchrun and number not in (signal.SIGINT, signal.SIGKILL):
-            number = (
-                signal.SIGTERM
-            )  # Most others would kill it, and it would tell the ranks nothing.
+            # Most other signals would kill torchrun before it had told its ranks to stop.
+            number = signal.SIGTERM
         if self.popen.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.popen.pid, number)
@@ -71,18 +78,34 @@ def run_all(
     stop: StopRequest,
     on_entry: Callable[[int, LogEntry], None],
 ) -> list[int]:
-    """Returns their exit statuses. After a signal or a failure, none outlives the grace time."""
+    """Run the commands side by side, and return their exit statuses.
+
+    A stop signal is passed on to them once. After that signal, or after one of them has failed,
+    any that is still running at the end of the grace time is killed.
+    """
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(contextlib.closing(_Process(c, folder))) for c in commands]
-        deadline, forwarded = float("inf"), False
+        processes = []
+        for command in commands:
+            process = _Process(command, folder)
+            stack.callback(process.close)
+            processes.append(process)
+
+        kill_at = math.inf
+        was_signalled = False
         while not all(process.ended for process in processes):
             time.sleep(_IDLE_SECONDS)
-            number, forwarded = 0 if forwarded else stop.signal_number, bool(stop.signal_number)
             for index, process in enumerate(processes):
-                for entry in process.news():
+                for entry in process.read_entries():
                     on_entry(index, entry)
-                if number or time.monotonic() > deadline:
-                    process.signal(number or signal.SIGKILL)
-                if number or process.popen.returncode:
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+
+            if stop.signal_number and not was_signalled:
+                was_signalled = True
+                for process in processes:
+                    process.signal(stop.signal_number)
+            has_failed = any(process.popen.returncode for process in processes)
+            if was_signalled or has_failed:
+                kill_at = min(kill_at, time.monotonic() + GRACE_SECONDS)
+            if time.monotonic() > kill_at:
+                for process in processes:
+                    process.signal(signal.SIGKILL)
         return [process.popen.returncode for process in processes]

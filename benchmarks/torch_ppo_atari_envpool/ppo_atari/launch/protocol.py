@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 VARIABLE = "PPO_ATARI_LAUNCH"
-MILABENCH, BENCH = "milabench", "ppo-atari bench"
+MILABENCH = "milabench"
+BENCH = "ppo-atari bench"
 # torchrun's TCP stores listen on every interface. So it keeps its own state in a file, and leaves
 # the ranks' store to the first of them.
 ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1")
@@ -26,8 +27,8 @@ _VISIBLE_GPUS = (
     "HIP_VISIBLE_DEVICES",
     "ZE_AFFINITY_MASK",
 )
-# The first flag of each pair gives way when the user types the second. A test holds this to the
-# flags' own declarations, which cannot be imported here.
+# The first flag of each pair gives way when the user types the second. A test compares this with
+# the flags' own declarations, which cannot be imported here.
 HIDING = {
     "--num-iterations": "--total-timesteps",
     "--num-envs": "--envs-per-cpu",
@@ -38,6 +39,8 @@ HIDING = {
 
 @dataclass(frozen=True)
 class LauncherInfo:
+    """What a launcher tells a training process, through one environment variable."""
+
     device: str | None = None
     """This process's device under the per-GPU plan. A label, not a rank: GPUs 1 and 2 give 1, 2."""
     devices: list[str] = field(default_factory=list)
@@ -46,7 +49,7 @@ class LauncherInfo:
     """A new folder, if these processes were started together and are to wait for each other."""
     gpu_assigned: bool = False
     listed_gpus: int | None = None
-    """How many the launcher found, if the run is meant to use all of the node's."""
+    """How many GPUs the launcher found, if the run is meant to use all of the node's."""
     slurm_gpus: int = 0
     output_dir: str | None = None
     caller_dir: str | None = None
@@ -54,14 +57,14 @@ class LauncherInfo:
     typed_flags: list[str] = field(default_factory=list)
     """The user's flags, which override the workload's."""
     workload_flags: list[str] | None = None
-    """The named workload's own, so that the result can say what the user changed."""
+    """The named workload's flags, so that the result can say what the user changed."""
     launcher_pid: int | None = None
     torchrun_pid: int | None = None
     """The end of either of these processes also ends this one."""
     variables: list[str] = field(default_factory=list)
     """The names in the workload's `env:`."""
     warnings: list[str] = field(default_factory=list)
-    """About the launcher's settings that cannot be honoured."""
+    """Warnings about the launcher's settings that cannot be honoured."""
     name: str | None = None
     """MILABENCH or BENCH. None for a process that was started directly."""
     rank: int = 0
@@ -70,8 +73,10 @@ class LauncherInfo:
 
     @property
     def local_index(self) -> int:
-        """This process's place in `devices`."""
-        return self.devices.index(self.device) if self.device in self.devices else self.local_rank
+        """Return this process's place in `devices`."""
+        if self.device in self.devices:
+            return self.devices.index(self.device)
+        return self.local_rank
 
     @property
     def is_on_one_node(self) -> bool:
@@ -79,12 +84,14 @@ class LauncherInfo:
 
     @property
     def stream(self) -> int:
-        """A number that no sibling or other rank has."""
+        """Return a number that no sibling or other rank has."""
         return self.rank if self.world_size > 1 else self.local_index
 
     def as_variables(self) -> dict[str, str]:
-        """Percent-encoded JSON, which crosses ssh and milabench's placeholders unchanged."""
-        return {VARIABLE: urllib.parse.quote(json.dumps(dataclasses.asdict(self)))}
+        """Return the variable that carries this information to a process."""
+        text = json.dumps(dataclasses.asdict(self))
+        # Percent-encoded text passes unchanged through ssh and milabench's placeholders.
+        return {VARIABLE: urllib.parse.quote(text)}
 
 
 def decoded(text: str) -> dict[str, Any]:
@@ -92,18 +99,22 @@ def decoded(text: str) -> dict[str, Any]:
 
 
 def slurm_gpus(environ: Mapping[str, str]) -> int:
-    """How many Slurm gave the job on this node, less those that a visibility variable hides."""
+    """Count the GPUs that Slurm gave the job on this node, less those that a variable hides."""
+    on_node = environ.get("SLURM_GPUS_ON_NODE", "")
+    if on_node.isdecimal():
+        count = int(on_node)
+    else:
+        in_step = _count_gpus(environ.get("SLURM_STEP_GPUS", ""))
+        count = in_step or _count_gpus(environ.get("SLURM_JOB_GPUS", ""))
+    for variable in _VISIBLE_GPUS:
+        if variable in environ:
+            count = min(count, _count_gpus(environ[variable]))
+    return count
 
-    def listed_in(name: str) -> int:
-        return len({*environ.get(name, "").replace(" ", "").split(",")} - {"", "-1"})
 
-    count = environ.get("SLURM_GPUS_ON_NODE", "")
-    given = (
-        int(count)
-        if count.isdecimal()
-        else listed_in("SLURM_STEP_GPUS") or listed_in("SLURM_JOB_GPUS")
-    )
-    return min([given, *(listed_in(name) for name in _VISIBLE_GPUS if name in environ)])
+def _count_gpus(gpu_list: str) -> int:
+    names = set(gpu_list.replace(" ", "").split(","))
+    return len(names - {"", "-1"})
 
 
 def selects_a_device(variable: str) -> bool:
@@ -121,11 +132,14 @@ def only_these(gpus: Sequence[Mapping[str, Any]], environ: Mapping[str, str]) ->
         # voir numbers them as NVML does, and CUDA may not. So only the user's numbers are kept.
         named = environ.get(variable, "").split(",")
         names = [name if name in named else _nvidia_uuid(int(name)) for name in names]
-    found = {variable: ",".join(names)}
-    for name in HIP_VARIABLES if variable == "ROCR_VISIBLE_DEVICES" else ():
-        if name in environ:  # It counts among those that are left.
-            found[name] = ",".join(map(str, range(len(gpus))))
-    return found
+    variables = {variable: ",".join(names)}
+    if variable == "ROCR_VISIBLE_DEVICES":
+        # HIP's variables number the GPUs that ROCR's leaves visible, from 0.
+        renumbered = ",".join(str(number) for number in range(len(gpus)))
+        for hip_variable in HIP_VARIABLES:
+            if hip_variable in environ:
+                variables[hip_variable] = renumbered
+    return variables
 
 
 def _nvidia_uuid(number: int) -> str:
@@ -135,9 +149,11 @@ def _nvidia_uuid(number: int) -> str:
 
 
 def changed_name(name: str, changes: Mapping[str, Any]) -> str:
-    """milabench pools runs by name, so a workload with other flags must not keep its own."""
+    """Return the name to report. milabench groups runs by name, so a change needs another one."""
+    if not changes:
+        return name
     digest = hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()
-    return f"{name}-changed-{digest[:6]}" if changes else name
+    return f"{name}-changed-{digest[:6]}"
 
 
 def unchanged_name(name: str) -> str:
@@ -145,7 +161,10 @@ def unchanged_name(name: str) -> str:
 
 
 def by_flag(words: Sequence[str]) -> dict[str, list[str]]:
-    """Each flag's last words, under its name with dashes and without --no-."""
+    """Group the words by flag. Where a flag is repeated, only its last use is kept.
+
+    Each key is spelt with dashes and without `no-`, so `--no_anneal_lr` is under `--anneal-lr`.
+    """
     groups: dict[str, list[str]] = {}
     name = ""
     for word in words:
@@ -157,18 +176,17 @@ def by_flag(words: Sequence[str]) -> dict[str, list[str]]:
 
 
 def overridden(workload: Sequence[str], typed: Sequence[str]) -> list[str]:
-    """The words that really run, which the launcher's log must show."""
-    changed = by_flag(typed)
-    kept = [
-        words
-        for name, words in by_flag(workload).items()
-        if not {name, HIDING.get(name)} & set(changed)
-    ]
-    return [*(word for words in kept for word in words), *typed]
+    """Return the workload's words, less the flags that the user replaced, and then the user's."""
+    typed_flags = by_flag(typed)
+    kept = []
+    for flag, words in by_flag(workload).items():
+        if flag not in typed_flags and HIDING.get(flag) not in typed_flags:
+            kept += words
+    return [*kept, *typed]
 
 
 def torchrun(python: str, ranks: int, rendezvous: Sequence[str] = ONE_NODE) -> list[str]:
-    """The words to put before a command, so that this node runs it as so many ranks."""
+    """Return the words to put before a command, so that this node runs it as so many ranks."""
     options = ["--no-python", f"--nproc-per-node={ranks}", *rendezvous]
     settings = ["env", _NO_SHARED_STORE] if rendezvous == ONE_NODE else []
     return [*settings, python, "-m", "torch.distributed.run", *options, "--"]

@@ -19,7 +19,7 @@ class NamedWorkload:
     group: str
     weight: float
     per_gpu: bool
-    """One process for each GPU. Otherwise one policy over all of them."""
+    """Whether each GPU trains a policy of its own. Otherwise they all train one together."""
     machines: int
     argv: list[str]
     voir: VoirOptions
@@ -31,9 +31,11 @@ class NamedWorkload:
 
 
 def find_workload(asked: Path | None, select: str | None) -> NamedWorkload:
-    """`asked` is a file, the name of one in the pack's configs/, or None for dev.yaml."""
-    if asked is None or asked.suffix or asked.exists():
-        return read_workload(asked or PACK / "dev.yaml", select)
+    """Read the workload in a file, in one of the pack's configs/ by name, or else in dev.yaml."""
+    if asked is None:
+        return read_workload(PACK / "dev.yaml", select)
+    if asked.suffix or asked.exists():
+        return read_workload(asked, select)
     packed = {path.stem: path for path in sorted(PACK.glob("configs/*.yaml"))}
     if str(asked) not in packed:
         raise Refused(f"--config {asked}: give a YAML file, or one of {', '.join(packed)}")
@@ -76,7 +78,7 @@ def _workload(name: str, entry: Entry) -> NamedWorkload:
 
 
 def _words(argv: Any) -> list[str]:
-    """By milabench's rules: true gives a bare flag, null drops it, and false is an error."""
+    """Turn `argv` into words as milabench does: true gives a bare flag, and null drops the flag."""
     if isinstance(argv, list):
         return [_text("argv", word) for word in argv]
     if not isinstance(argv, dict):
@@ -89,12 +91,16 @@ def _words(argv: Any) -> list[str]:
             words += _words(value or [])
         elif value is None:
             command_line.refuse_if_unknown(Config, str(name))
+        elif value is True:
+            words.append(str(name))
         else:
-            words += [str(name)] if value is True else [str(name), _text(name, value)]
+            words += [str(name), _text(name, value)]
     return words
 
 
 def _text(name: str, value: Any) -> str:
     if isinstance(value, dict):
         raise Refused(f"{name} holds the mapping {value}: check the indent, or quote a placeholder")
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return ",".join(str(item) for item in value)
+    return str(value)

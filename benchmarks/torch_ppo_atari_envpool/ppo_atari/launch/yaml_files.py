@@ -57,6 +57,7 @@ def _check_size(text: bytes) -> None:
     """Count the values before they are built, since a few aliases can stand for billions."""
     values = 0
     values_by_anchor: dict[str | None, int] = {}
+    # For each collection that is still open: its anchor, and the count of values before it.
     unclosed: list[tuple[str | None, int]] = []
     for event in yaml.parse(text):
         if isinstance(event, yaml.AliasEvent):
