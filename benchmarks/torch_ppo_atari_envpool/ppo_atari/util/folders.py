@@ -7,7 +7,6 @@ import re
 import tempfile
 import time
 from collections.abc import Iterable
-from itertools import count
 from pathlib import Path
 
 from ppo_atari.errors import Refused, RunFailed
@@ -23,7 +22,7 @@ PACK = _PACKAGE / "pack" if (_PACKAGE / "pack" / "main.py").exists() else _PACKA
 
 
 def default_parent(name: str) -> Path:
-    """./NAME, except from inside the pack, whose source is kept free of output."""
+    """Return ./NAME, or a folder outside the pack if that would put output among its source."""
     here = Path.cwd()
     if here.is_relative_to(PACK):
         here = PACK.parents[1] if PACK.parent.name == "benchmarks" else PACK.parent
@@ -34,16 +33,17 @@ def new_folder(parent: Path, label: str, flag: str) -> Path:
     """Make a folder that no other process has, named after the label and the time."""
     make_folder(parent, flag)
     stem = re.sub(r"[^\w.-]+", "_", label)[:50] + time.strftime(".%Y-%m-%d_%H-%M-%S")
-    for attempt in count(1):
-        folder = parent / (stem if attempt == 1 else f"{stem}.{attempt}")
+    folder = parent / stem
+    attempt = 1
+    while True:
         try:
             folder.mkdir()
+            return folder
         except FileExistsError:
-            continue
+            attempt += 1
+            folder = parent / f"{stem}.{attempt}"
         except OSError as error:
             raise unwritable(flag, folder, error) from None
-        break
-    return folder
 
 
 def make_folder(folder: Path, flag: str) -> None:
@@ -67,15 +67,15 @@ def unwritable(flag: str, path: Path, error: OSError) -> Refused:
     return Refused(f"{flag} {path} cannot be written ({error.strerror}): choose another place")
 
 
-# A folder that one process has to itself.
-
-
 class FolderInUse(Refused):
-    pass
+    """Another process holds the folder's lock."""
 
 
 class LockedFolder:
-    """Its writes go to this very folder, and never to another that has taken its path."""
+    """A folder that one process has to itself.
+
+    Writes go through its descriptor, so they never reach another folder that has taken its path.
+    """
 
     def __init__(self, path: Path, flag: str) -> None:
         self.path = path
@@ -102,7 +102,7 @@ class LockedFolder:
         return is_open_as(self.path, self._descriptor)
 
     def verify(self, logs: Iterable[Log] = ()) -> None:
-        """Raises if the folder, or one of these logs in it, is no longer at its path."""
+        """Raise if the folder, or one of these logs in it, is no longer at its path."""
         gone = [log.path for log in logs if not log.is_at_its_path()]
         if not self.is_at_its_path():
             gone.insert(0, self.path)

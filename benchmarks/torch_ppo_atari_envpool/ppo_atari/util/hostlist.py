@@ -20,12 +20,16 @@ _FINAL_NUMBER = re.compile(r"(.*?)([0-9]{1,18})")
 
 
 class HostNames:
-    """Capitals do not matter, and Slurm knows by its short name a node that gives its domain."""
+    """A set of hosts that recognises other spellings of their names.
+
+    Capitals do not matter, and node1 is node1.example.org, since Slurm leaves the domain out.
+    """
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self._by_short_name: dict[str, list[str]] = defaultdict(list)
         short_ones_first = sorted(names, key=lambda name: "." in name)
-        self.listed = list(dict.fromkeys(map(self.known_as, short_ones_first)))
+        first_spellings = [self.known_as(name) for name in short_ones_first]
+        self.listed = list(dict.fromkeys(first_spellings))
 
     def known_as(self, name: str) -> str:
         """Return the first spelling of this host. Two domains, or two addresses, are two hosts."""
@@ -41,7 +45,10 @@ class HostNames:
     def _spellings_like(self, name: str) -> list[str]:
         known = self._by_short_name[_short_name(name)]
         same = [other for other in known if other.lower() == name.lower()]
-        return same or [other for other in known if "." not in other or "." not in name]
+        if same:
+            return same
+        # Two names that both have a domain, and differ, are two hosts.
+        return [other for other in known if "." not in other or "." not in name]
 
 
 def _short_name(name: str) -> str:
@@ -70,13 +77,15 @@ def expand_hosts(text: str) -> list[str]:
 
 
 def _numbers(spans: str, item: str) -> list[str]:
-    """The first number of a span gives the width, so 08-10 is 08, 09, 10."""
+    """Expand spans such as 1,08-10. A span's first number sets the width: 08, 09, 10."""
     numbers: list[str] = []
     for span in spans.split(","):
         ends = _SPAN.fullmatch(span.strip())
         if not ends or int(ends[2] or ends[1]) < int(ends[1]):
             raise ValueError(f"{span!r} in {item!r} is not a number or a rising range")
-        first, last, width = int(ends[1]), int(ends[2] or ends[1]), len(ends[1])
+        first = int(ends[1])
+        last = int(ends[2] or ends[1])
+        width = len(ends[1])
         if len(numbers) + last - first >= MAX_HOSTS:
             raise ValueError(f"it has more than {MAX_HOSTS:,} hosts")
         numbers += [str(number).zfill(width) for number in range(first, last + 1)]
@@ -95,23 +104,33 @@ def compress_hosts(hosts: Iterable[str]) -> str:
             unnumbered.append(host)
     items = []
     for prefix, numbers in numbers_by_prefix.items():
-        items.append(prefix + numbers[0] if len(numbers) == 1 else f"{prefix}[{_spans(numbers)}]")
+        if len(numbers) == 1:
+            items.append(prefix + numbers[0])
+        else:
+            items.append(f"{prefix}[{_spans(numbers)}]")
     return ",".join(items + unnumbered)
 
 
 def _spans(numbers: list[str]) -> str:
+    """Join consecutive numbers into spans, as in 1,08-10."""
     spans: list[list[str]] = []
     for number in numbers:
-        if spans and number == str(int(spans[-1][-1]) + 1).zfill(len(spans[-1][0])):
+        if spans and number == _number_after(spans[-1]):
             spans[-1].append(number)
         else:
             spans.append([number])
     return ",".join(span[0] if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in spans)
 
 
+def _number_after(span: list[str]) -> str:
+    width = len(span[0])
+    return str(int(span[-1]) + 1).zfill(width)
+
+
 def for_slurm(hosts: Iterable[str]) -> str:
     """Return the list for a shell. A name that no host could have is quoted, so it is safe."""
     names = set(hosts)
     plain = {name for name in names if _HOST_NAME.fullmatch(name)}
-    quoted = [shlex.quote(name) for name in sorted(names - plain)]
-    return ",".join(filter(None, [compress_hosts(plain), *quoted]))
+    items = [compress_hosts(plain)] if plain else []
+    items += [shlex.quote(name) for name in sorted(names - plain)]
+    return ",".join(items)

@@ -10,7 +10,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from ppo_atari.util.text import printable
 
-_REDRAW_SECONDS, _LINE_SECONDS = 0.25, 2.0
+_REDRAW_SECONDS = 0.25
+_LINE_SECONDS = 2.0
 
 
 class ProgressBar:
@@ -18,7 +19,8 @@ class ProgressBar:
 
     def __init__(self, unit: str, total: int, stream: TextIO | None = None) -> None:
         self.total = total
-        self._unit, self._stream = unit, stream or sys.stdout
+        self._unit = unit
+        self._stream = stream or sys.stdout
         self._first: tuple[int, float] | None = None
         self._next_show = 0.0
         self._bar: Progress | None = None
@@ -36,15 +38,19 @@ class ProgressBar:
             self._bar.start()
 
     def show(self, done: int, note: str, always: bool = False) -> None:
+        """Show the progress, unless it was shown a moment ago and `always` is false."""
         now = time.perf_counter()
-        done_first, first = self._first = self._first or (done, now)
+        if self._first is None:
+            self._first = (done, now)
+        first_done, first_time = self._first
         if now < self._next_show and done < self.total and not always:
             return
         self._next_show = now + (_REDRAW_SECONDS if self._bar else _LINE_SECONDS)
         line = f"{self._unit} {done}/{self.total}: {printable(note)}"
-        if done_first < done < self.total:
-            left = (now - first) / (done - done_first) * (self.total - done)
-            line += f", {timedelta(seconds=round(min(left, 1e9)))} left"
+        if first_done < done < self.total:
+            seconds_each = (now - first_time) / (done - first_done)
+            seconds_left = min(seconds_each * (self.total - done), 1e9)  # timedelta has a limit.
+            line += f", {timedelta(seconds=round(seconds_left))} left"
         if self._bar:
             self._bar.update(self._task, completed=done, total=self.total, description=line)
             self._bar.refresh()

@@ -21,16 +21,17 @@ MAX_DOCUMENT_BYTES = 4_000_000  # Also for each line of a log.
 MAX_LOG_BYTES = 2_000_000_000
 
 
-def check_version(found: Any, known: int, where: object) -> None:
-    if parsed(found, int, where, "the format version") > known:
+def check_version(version: Any, known: int, where: object) -> None:
+    """Refuse the file `where` if its format is newer than the one that this release knows."""
+    if parsed(version, int, where, "the format version") > known:
         raise Refused(
-            f"{where} has format {found}, which is newer than this release's {known}: "
+            f"{where} has format {version}, which is newer than this release's {known}: "
             "upgrade ppo-atari"
         )
 
 
 def read_record(path: Path, record: type[T], known_schema: int) -> T:
-    """From a JSON file whose key `schema` gives its format."""
+    """Read a record from a JSON file whose key `schema` gives its format."""
     content = read_json(path)
     check_version(parsed(content, dict, path).get("schema"), known_schema, path)
     return parsed(content, record, path)
@@ -38,6 +39,7 @@ def read_record(path: Path, record: type[T], known_schema: int) -> T:
 
 @contextmanager
 def opened(path: Path, limit: int) -> Iterator[io.BufferedReader]:
+    """Open an ordinary file of at most `limit` bytes for reading, or refuse it."""
     try:
         size = path.stat().st_size
         if not path.is_file():
@@ -60,9 +62,10 @@ def read_json(path: Path) -> Any:
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each line's place, for messages, and its value. A cut last line is skipped."""
+    """Yield each line's place, for messages, and its value. A cut last line is skipped."""
     with opened(path, MAX_LOG_BYTES) as raw:
-        file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="replace")
+        encoding = json.detect_encoding(raw.peek(4)[:4])
+        file = io.TextIOWrapper(raw, encoding, errors="replace")
         lines = iter(lambda: file.readline(MAX_DOCUMENT_BYTES), "")
         for number, line in enumerate(lines, start=1):
             where = f"{path}, line {number},"
@@ -78,8 +81,9 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 class WholeLines(NamedTuple):
+    """The part of a log that can be kept: its size in bytes, and its count of records."""
+
     size: int = 0
-    """In bytes, from the start of the file."""
     records: int = 0
 
 
@@ -114,12 +118,14 @@ def whole_lines(path: Path, key: str, last: float = math.inf) -> WholeLines:
 
 
 def size_of(path: Path) -> int:
-    """Return a file's bytes, or 0 if there is none."""
+    """Return a file's size in bytes, or 0 if it does not exist."""
     return path.stat().st_size if path.exists() else 0
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(content := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+    content = dict(pairs)
+    if len(content) < len(pairs):
+        counts = Counter(key for key, _ in pairs)
+        key, _ = counts.most_common(1)[0]
         raise ValueError(f"it has the key {key!r} twice in one place: drop one")
     return content

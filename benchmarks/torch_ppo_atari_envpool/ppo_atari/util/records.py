@@ -1,4 +1,4 @@
-"""Records are dataclasses. pydantic holds a value to its annotation, and ignores other keys."""
+"""Records are dataclasses. pydantic checks each field's annotation, and ignores other keys."""
 
 import dataclasses
 import difflib
@@ -22,16 +22,17 @@ _LARGEST = 1e100  # Leaves room to square and to add.
 
 @dataclass(frozen=True)
 class Range:
-    """In `Annotated`: the numbers that are allowed."""
+    """This mark, in an `Annotated` type, gives the numbers that are allowed."""
 
     low: float
     high: float
     excludes_low: bool = False
     advised_high: float | None = None
-    """The real limit, where a later check refuses more with a better reason."""
+    """The limit that messages show, where a later check refuses more with a better reason."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        return {**handler(source), "gt" if self.excludes_low else "ge": self.low, "le": self.high}
+        lower_bound = "gt" if self.excludes_low else "ge"
+        return {**handler(source), lower_bound: self.low, "le": self.high}
 
     def __str__(self) -> str:
         most = self.advised_high or self.high
@@ -42,39 +43,41 @@ class Range:
 
 
 def stored_as(key: str) -> Any:
-    """In `Annotated`: the key under which a field is stored, if that is not its name."""
+    """Return a mark for `Annotated` that stores a field under a key other than its name."""
     return Field(alias=key)
 
 
 def validated(value: Any, annotation: Any) -> Any:
-    """The value in its plain type. Raises pydantic's ValidationError, which is a ValueError."""
+    """Return the value in its plain type, or raise pydantic's ValidationError (a ValueError)."""
     return _validator(annotation).validate_python(value)
 
 
 def parsed(value: Any, annotation: type[T], where: object, name: str = "its content") -> T:
-    """A value from the file `where`, as the record or other type that it should be."""
+    """Return a value from the file `where` as the type that it should be, or refuse the file."""
     try:
         return validated(value, annotation)
     except ValidationError as errors:
         error = errors.errors()[0]
         keys = [repr(key) for key in error["loc"] if isinstance(key, str) and key != "[key]"]
-        is_missing = error["type"] == "missing" or error["input"] is None
-        found = "missing" if is_missing else f"not valid ({reprlib.repr(error['input'])})"
-        cause = f"{keys[-1] if keys else name} is {found}"
+        subject = keys[-1] if keys else name
+        if error["type"] == "missing" or error["input"] is None:
+            cause = f"{subject} is missing"
+        else:
+            cause = f"{subject} is not valid ({reprlib.repr(error['input'])})"
         raise Refused(f"{where} is damaged or from another program: {cause}") from None
 
 
 def refuse_other_keys(content: Mapping[Any, Any], known: Collection[str], place: object) -> None:
-    """For files that people edit. A key that starts with an underscore is a note."""
+    """Refuse an unknown key in a file that people edit. One that starts with `_` is a note."""
     for key in map(str, content):
         if key not in known and not key.startswith("_"):
             close = difflib.get_close_matches(key.lower(), known, n=2) or known
-            choices = ", ".join(one for one in known if one in close)
+            choices = ", ".join(choice for choice in known if choice in close)
             raise Refused(f"{place} has the key {key!r}, which would be ignored: try {choices}")
 
 
 def to_json(value: Any) -> Any:
-    """Records as dicts, and paths as text. A number that is not finite becomes None."""
+    """Turn records into dicts, paths into text, and numbers that are not finite into None."""
     if dataclasses.is_dataclass(value):
         record: type = type(value)
         return {key: to_json(getattr(value, name)) for name, key in keys_of(record).items()}
@@ -89,11 +92,13 @@ def to_json(value: Any) -> Any:
 
 @cache
 def keys_of(record: Any) -> dict[str, str]:
-    """By field, the key under which it is stored."""
-    keys = {one.name: one.name for one in dataclasses.fields(record)}
-    for one in dataclasses.fields(record):
-        for mark in getattr(one.type, "__metadata__", ()):
-            keys[one.name] = getattr(mark, "alias", keys[one.name])
+    """Return the key under which each field is stored, by the field's name."""
+    keys = {}
+    for field in dataclasses.fields(record):
+        key = field.name
+        for mark in getattr(field.type, "__metadata__", ()):
+            key = getattr(mark, "alias", key)
+        keys[field.name] = key
     return keys
 
 
@@ -103,7 +108,11 @@ def _validator(annotation: Any) -> SchemaValidator:
 
 
 def _with_strict_scalars(schema: Any) -> Any:
-    """pydantic would take `true` or NaN for a number, and its strict mode takes no dict at all."""
+    """Make the schema's numbers, booleans and strings strict, and leave its records lenient.
+
+    By default pydantic takes `true` or NaN for a number. Its own strict mode is no help, since that
+    refuses to make a record from a dict.
+    """
     match schema:
         case {"type": "int" | "float" as kind}:
             bounds = {"ge": -_LARGEST, "le": _LARGEST} | schema

@@ -11,7 +11,7 @@ from typing import Any, TextIO, cast
 
 
 class _Forgiving:
-    """After an error, such as a closed pipe or a full disk, its output is thrown away."""
+    """This stream discards its output after an error, such as a closed pipe or a full disk."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -36,20 +36,24 @@ class _Forgiving:
 
 
 def discard(stream: TextIO) -> None:
-    """Sends it to /dev/null, so that Python does not fail on it again at exit."""
+    """Send the stream to /dev/null, so that Python does not fail on it again at exit."""
     with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextmanager
 def guarded_console(output_is_only_progress: bool) -> Iterator[None]:
-    """Trouble with standard output stays an error where that output is the command's result."""
+    """Keep a closed or broken standard stream from ending the command.
+
+    An error on standard output is still raised if that output is the command's result.
+    """
     for descriptor in range(3):
         try:
             os.fstat(descriptor)
         except OSError:  # It was closed, and one of our files would get its number.
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-    out, errors = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
+    out = sys.stdout or io.StringIO()
+    errors = sys.stderr or io.StringIO()
     if isinstance(out, io.TextIOWrapper):
         with suppress(OSError):  # It flushes and seeks, either of which may be what is broken.
             out.reconfigure(errors="backslashreplace")

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 
 def printable(value: object) -> str:
-    """A name or path from a user, which can then neither move the cursor nor forge a line."""
+    """Escape control characters, so that a user's text cannot move the cursor or forge a line."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 def is_file_name(text: str) -> bool:
-    """Whether the text names one file in a folder, with room left for a suffix."""
-    short = len(text.encode(errors="replace")) <= 200
-    return short and text not in ("", ".", "..") and not {"/", "\0"} & set(text)
+    """Tell whether the text names one file in a folder, with room left for a suffix."""
+    if text in ("", ".", "..") or "/" in text or "\0" in text:
+        return False
+    return len(text.encode(errors="replace")) <= 200
 
 
 def figure(value: float | None, form: str = ",.1f") -> str:
@@ -20,9 +21,14 @@ def figure(value: float | None, form: str = ",.1f") -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + (
-        "" if count == 1 else "es" if noun.endswith(("s", "tch")) else "s"
-    )
+    """Return the count and its noun, as in "1 game" and "2 batches"."""
+    if count == 1:
+        ending = ""
+    elif noun.endswith(("s", "tch")):
+        ending = "es"
+    else:
+        ending = "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def listed(items: Sequence[str], word: str = "and") -> str:
@@ -32,19 +38,25 @@ def listed(items: Sequence[str], word: str = "and") -> str:
 
 
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
-    """Columns of plain text. The first `left` are aligned to the left, the rest to the right."""
+    """Lay out rows as plain text. The first `left` columns align left, and the rest right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
+    lines = []
+    for row in cells:
+        padded = []
+        for column, cell in enumerate(row):
+            if column < left:
+                padded.append(cell.ljust(widths[column]))
+            else:
+                padded.append(cell.rjust(widths[column]))
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:
-    """A sort key that puts node2 before node10."""
-    parts = re.split(r"([0-9]{1,18})", text)
-    return [(int(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
+    """Return a sort key that puts node2 before node10."""
+    key = []
+    for index, part in enumerate(re.split(r"([0-9]{1,18})", text)):
+        is_number = index % 2 == 1  # The split alternates between other text and digits.
+        key.append((int(part) if is_number else 0, part))
+    return key

@@ -22,7 +22,9 @@ def start_thread(target: Callable[[], object]) -> threading.Thread:
 
 
 def check_threads_can_start(count: int) -> None:
-    release, started = threading.Event(), []
+    """Raise RunFailed unless so many threads can run at once."""
+    release = threading.Event()
+    started = []
     try:
         for _ in range(count):
             started.append(start_thread(release.wait))

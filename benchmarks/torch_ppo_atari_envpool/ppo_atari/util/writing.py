@@ -12,7 +12,7 @@ from typing import IO, Any
 
 
 class WriteFailed(OSError):
-    """Tells our own files' errors from those of a caller's code."""
+    """One of our own files could not be written, as opposed to an OSError in a caller's code."""
 
     def __str__(self) -> str:
         return f"{self.filename} cannot be written: {self.strerror}"
@@ -20,6 +20,7 @@ class WriteFailed(OSError):
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn any OSError in the block into a WriteFailed that names this file."""
     try:
         yield
     except OSError as error:
@@ -58,7 +59,7 @@ def write_whole(path: Path, content: bytes | memoryview, durable: bool = True) -
 
 
 def is_open_as(path: Path, descriptor: int) -> bool:
-    """False once the file or folder has been removed, moved or replaced."""
+    """Tell whether the path still leads to the file or folder that the descriptor has open."""
     try:
         return os.path.samestat(path.stat(), os.fstat(descriptor))
     except OSError:
@@ -75,7 +76,7 @@ def reserve_room(folder: Path, size: int) -> IO[bytes]:
         try:
             os.posix_fallocate(file.fileno(), 0, size)
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Any other says only that it can't.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Others mean it cannot reserve.
                 raise
         on_failure.pop_all()
     return file
