@@ -14,10 +14,16 @@ from milabench.system import option
 from milabench.utils import select_nodes
 from voir.instruments.gpu import get_gpu_info
 
-installing, entries, monitor = (
-    SimpleNamespace(**runpy.run_path(str(Path(__file__).parent / "tools" / f"{name}.py")))
-    for name in ("installing", "milabench_entry", "process_monitor")
-)
+
+def _load_tool(name: str) -> SimpleNamespace:
+    """Load a file of tools/ by its path, since milabench does not put the pack on sys.path."""
+    path = Path(__file__).parent / "tools" / f"{name}.py"
+    return SimpleNamespace(**runpy.run_path(str(path)))
+
+
+installing = _load_tool("installing")
+entries = _load_tool("milabench_entry")
+monitor = _load_tool("process_monitor")
 entries.spare_other_processes(commands)
 
 
@@ -36,19 +42,19 @@ class PpoAtari(Package):
     async def install(self) -> None:
         for warning in entries.install_warnings(self.config, option):
             await self.message(f"warning: {warning}")
-        async with self._noted("install") as own:
+        async with self._noted("install") as venv:
             installing.check_platform()
-            if own is None:
+            if venv is None:
                 await super().install()
                 return
-            own.mark("prepare", False)
-            extra = entries.site_pip_arguments(self.config, option, own.note_path("site.txt"))
-            for words, variables in own.pip_steps(*extra):
-                pip = commands.CmdCommand(self, own.python, "-m", "pip", *words, env=variables)
+            venv.mark("prepare", False)
+            extra = entries.site_pip_arguments(self.config, option, venv.note_path("site.txt"))
+            for words, variables in venv.pip_steps(*extra):
+                pip = commands.CmdCommand(self, venv.python, "-m", "pip", *words, env=variables)
                 await pip.execute("install")
                 self._check_last_process("pip")
-            own.add_the_command()
-            own.installed()
+            venv.add_the_command()
+            venv.installed()
 
     async def prepare(self) -> None:
         async with self._noted("prepare"):
@@ -56,7 +62,8 @@ class PpoAtari(Package):
             self._check_last_process("prepare.py")
 
     def build_run_plan(self) -> Any:
-        if problem := entries.missing_install(self.config):
+        problem = entries.missing_install(self.config)
+        if problem:
             return NotInstalled(self, problem)
         self.config = entries.named_for_its_flags(self.config, super().argv, bool(_gpus()))
         script = super().build_run_plan()
@@ -65,7 +72,7 @@ class PpoAtari(Package):
         return AllNodes(Torchrun(script).use_stdout())
 
     def make_env(self) -> dict[str, str]:
-        return {**super().make_env(), **self.own_variables()}
+        return {**super().make_env(), **self.launcher_variables()}
 
     def full_env(self, env: dict[str, str] | None = None) -> Any:
         """milabench calls this just before it starts each process."""
@@ -73,56 +80,67 @@ class PpoAtari(Package):
             monitor.ProcessMonitor.watch(self, asyncio.get_running_loop())
         return super().full_env(env or {}) | entries.own_gpu(self.config, _gpus())
 
-    def own_variables(self) -> Any:
+    def launcher_variables(self) -> Any:
         run_folder = self.logdir if self.phase == "run" else None
         return entries.launch_variables(self.config, option, super().argv, _gpus(), run_folder)
 
     @contextlib.asynccontextmanager
     async def _noted(self, phase: str) -> Any:
-        """milabench drops a phase's exception, so it is reported here, and noted for make.
+        """Report a phase's exception, which milabench would drop, and note the outcome for make.
 
-        Gives the environment if it is the pack's own. No other is written to.
+        Yield the virtual environment if it is the pack's own, and otherwise None.
         """
-        is_own = entries.has_own_environment(self.config)
-        own = installing.Environment(Path(self.dirs.venv).absolute()) if is_own else None
+        venv = None
+        noting = contextlib.nullcontext()
+        if entries.has_own_environment(self.config):
+            venv = installing.Environment(Path(self.dirs.venv).absolute())
+            noting = venv.noting(phase)
         try:
-            with own.noting(phase) if own else contextlib.nullcontext():
-                yield own
+            with noting:
+                yield venv
         except Exception as error:
             await self.message_error(error)
 
     def _check_last_process(self, name: str) -> None:
-        if status := self.processes[-1].wait():
+        status = self.processes[-1].wait()
+        if status:
             raise installing.InstallError(f"{name} ended with status {status}: see its output")
 
 
 class NotInstalled(commands.CmdCommand):
-    """Fails with one line, where milabench would show tracebacks for the missing voir."""
+    """This fails with one line, where milabench would show tracebacks for the missing voir."""
 
     def __init__(self, pack: Package, problem: str) -> None:
         super().__init__(pack, "sh", "-c", 'echo "$PROBLEM" >&2; exit 1', env={"PROBLEM": problem})
 
 
 class Torchrun(commands.WrapperCommand):
-    """milabench's own goes through benchmate, and skips torchrun where there is no GPU."""
+    """This replaces milabench's wrapper, which uses benchmate and runs torchrun only on GPUs."""
 
-    node_rank, is_over_ssh = 0, False
+    node_rank = 0
+    is_over_ssh = False
 
     def argv(self, **options: Any) -> Any:
-        pack, entry = self.pack, self.pack.config
+        pack = self.pack
+        entry = pack.config
         nodes = select_nodes(entry["system"]["nodes"], entry.get("num_machines", 1))
         words = entries.torchrun(entry, option, [node["ip"] for node in nodes], self.node_rank)
         words += resolve_argv(pack, self.exec.argv(**options))
-        return entries.self_contained(words, entry, pack.own_variables(), self.is_over_ssh)
+        return entries.self_contained(words, entry, pack.launcher_variables(), self.is_over_ssh)
 
 
 class AllNodes(commands.ForeachNode):
+    """This runs Torchrun on every node, and tells each node its rank."""
+
     @property
     def executors(self) -> Any:
         nodes = super().executors
-        for rank, ssh in enumerate(nodes if len(nodes) > 1 else ()):
+        if len(nodes) <= 1:  # A lone node's command is not wrapped in ssh.
+            return nodes
+        for rank, ssh in enumerate(nodes):
             torchrun = ssh.exec.exec  # Inside milabench's wrapper for Docker.
-            torchrun.node_rank, torchrun.is_over_ssh = rank, not ssh.is_local()
+            torchrun.node_rank = rank
+            torchrun.is_over_ssh = not ssh.is_local()
             torchrun.pack.phase = "run"
         return nodes
 

@@ -17,7 +17,8 @@ PACK = Path(__file__).resolve().parents[1]
 TORCH_VARIABLE = "PPO_ATARI_TORCH"
 
 _MACHINES = ("x86_64", "aarch64")
-_OLDEST_PYTHON, _OLDEST_GLIBC = (3, 11), (2, 28)
+_OLDEST_PYTHON = (3, 11)
+_OLDEST_GLIBC = (2, 28)
 
 
 class InstallError(Exception):
@@ -46,9 +47,13 @@ class PipStep(NamedTuple):
 
 
 def _choice_of_torch(text: str) -> tuple[str, str | None]:
-    """What is remembered of it, and its index. A URL may hold a token, so only a digest is kept."""
+    """Read a choice of torch, and return the text to remember it by, and its index URL if any.
+
+    A URL may hold a token, so the text has only a digest of it, as in "2.11.0 from 0123456789ab".
+    """
     pattern = r"(\d[\w.+*]*)?\s*(?:((?:https?|file)://\S+)|from [0-9a-f]{12})?"
-    if not (choice := re.fullmatch(pattern, text.strip())):
+    choice = re.fullmatch(pattern, text.strip())
+    if not choice:
         raise InstallError(f"{TORCH_VARIABLE}: give a torch version, an index URL, or both")
     version, index = choice.groups()
     if not index:
@@ -59,7 +64,8 @@ def _choice_of_torch(text: str) -> tuple[str, str | None]:
 
 
 def _tested_torch() -> str:
-    return str(re.findall(r"(?m)^torch==(\S+)", (PACK / "constraints.txt").read_text())[0])
+    constraints = (PACK / "constraints.txt").read_text()
+    return str(re.findall(r"(?m)^torch==(\S+)", constraints)[0])
 
 
 class Environment:
@@ -70,7 +76,8 @@ class Environment:
         self.python = str(folder / "bin" / "python")
         self._notes = folder / "ppo_atari_notes"
         self._index: str | None = None
-        self.torch = self._installed_torch = _choice_of_torch(self.read("torch"))[0]
+        self._installed_torch, _ = _choice_of_torch(self.read("torch"))
+        self.torch = self._installed_torch
         """The user's choice of torch, which is remembered until the variable is set again."""
         if TORCH_VARIABLE in os.environ:
             self.torch, self._index = _choice_of_torch(os.environ[TORCH_VARIABLE])
@@ -79,13 +86,15 @@ class Environment:
         return self._notes / note
 
     def read(self, note: str) -> str:
-        return self.note_path(note).read_text() if self.note_path(note).exists() else ""
+        path = self.note_path(note)
+        return path.read_text() if path.exists() else ""
 
     def write(self, note: str, text: str) -> None:
         self._notes.mkdir(exist_ok=True)
         self.note_path(note).write_text(text)
 
     def has(self, phase: str) -> bool:
+        """Tell whether the phase has succeeded here, with the present requirements."""
         return Path(self.python).exists() and self.read(phase) == self._fingerprint()
 
     def mark(self, phase: str, succeeded: bool) -> None:
@@ -94,13 +103,15 @@ class Environment:
 
     @contextmanager
     def noting(self, phase: str) -> Iterator[None]:
+        """Note the phase as failed, unless the block ends without an error."""
         self.mark(phase, False)
         yield
         self.mark(phase, True)
 
     def pip_steps(self, *requirements: str, requirements_file: bool = True) -> list[PipStep]:
-        """pip, unlike uv, honours a site's wheelhouse."""
-        torch = f"torch=={self.torch.partition(' ')[0] or _tested_torch()}"
+        """Return the pip commands of an install. pip, unlike uv, honours a site's wheelhouse."""
+        version = self.torch.partition(" ")[0] or _tested_torch()
+        torch = f"torch=={version}"
         constraints = (PACK / "constraints.txt").read_text()
         self.write("constraints.txt", re.sub(r"(?m)^torch==.*$", torch, constraints))
         install = ["install", "-c", str(self.note_path("constraints.txt"))]
@@ -128,6 +139,5 @@ class Environment:
 
     def _fingerprint(self) -> str:
         files = [(PACK / name).read_text() for name in ("requirements.in", "constraints.txt")]
-        return hashlib.sha256(
-            repr([*files, self.torch, str(self.folder.resolve())]).encode()
-        ).hexdigest()
+        inputs = [*files, self.torch, str(self.folder.resolve())]
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()

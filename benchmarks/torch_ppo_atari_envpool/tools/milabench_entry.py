@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import re
 import runpy
 import shlex
 import subprocess
@@ -27,7 +28,7 @@ _FOR_EVERY_NODE = ("NCCL_", "TORCH_NCCL_", "RCCL_", "GLOO_", "MILABENCH_CPU_")
 
 
 def spare_other_processes(commands: Any) -> None:
-    """Around each command, milabench kills whatever uses a GPU, unless it is told not to.
+    """Stop milabench from killing whatever else uses a GPU, as it does around each command.
 
     It wraps our plan in one of its own, so the switch is reached where all commands are executed.
     Other packs' commands keep it, unless one of our make targets has started them.
@@ -45,17 +46,22 @@ def spare_other_processes(commands: Any) -> None:
 
 
 def has_own_environment(entry: Entry) -> bool:
-    """Only there do we install, with pip and the tested versions. milabench installs elsewhere."""
-    names = {entry["install_group"], Path(entry["dirs"]["venv"]).name}
-    is_own = len(names) == 1 and names <= {OWN_GROUP, entry["name"]}
-    return is_own and entry["install_variant"] == "unpinned"
+    """Tell whether the entry has an unpinned virtual environment that no other pack shares.
+
+    We install into such a one, with pip and the tested versions. milabench installs into any other.
+    """
+    group = entry["install_group"]
+    venv_name = Path(entry["dirs"]["venv"]).name
+    is_unshared = venv_name == group and group in (OWN_GROUP, entry["name"])
+    return bool(is_unshared and entry["install_variant"] == "unpinned")
 
 
 def site_pip_arguments(entry: Entry, option: Option, constraints_file: Path) -> list[str]:
-    """From `pip.args` and the entry's `pip:`, whose constraints pip needs in a file."""
+    """Return pip's arguments from `pip.args` and the entry's `pip:`, writing any constraints."""
     site = entry.get("pip", {})
     arguments = [word for word in option("pip.args", str, "").split(",") if word]
-    arguments += [word for line in site.get("args", []) for word in line.split()]
+    for line in site.get("args", []):
+        arguments += line.split()
     if site.get("constraints"):
         constraints_file.parent.mkdir(exist_ok=True)
         constraints_file.write_text("\n".join(site["constraints"]))
@@ -72,18 +78,18 @@ def install_warnings(entry: Entry, option: Option) -> Iterator[str]:
 
 
 def run_warnings(entry: Entry, option: Option, argv: str, gpus: Sequence[Entry]) -> Iterator[str]:
-    """milabench's settings that a user may expect to act on this benchmark, and that do not."""
+    """Yield a warning for each of milabench's settings that has no effect on this benchmark."""
     if option("cpu.enabled", bool) and "auto(" not in argv:
         yield "cpu.enabled changes nothing: the env count follows the CPU budget"
     for name in ("cpu.n_workers", "cpu.max", "cpu.min"):
-        if (
-            option(name, int) not in (None, _MILABENCHS_DEFAULTS.get(name))
-            and "n_worker" not in argv
-        ):
+        is_set = option(name, int) not in (None, _MILABENCHS_DEFAULTS.get(name))
+        if is_set and "n_worker" not in argv:
             yield f"{name} does not apply: give cpu.total_count, or --cpus"
     if option("sizer.auto", int) and "auto_batch(" not in argv:
         yield "the sizer does not apply: this workload has no auto_batch(...)"
-    if ((entry.get("voir") or {}).get("options") or {}).get("interval", "1s") != "1s":
+    voir = entry.get("voir") or {}
+    voir_options = voir.get("options") or {}
+    if voir_options.get("interval", "1s") != "1s":
         yield "voir's interval does not apply: each iteration gives a rate of its own"
     if any(os.environ.get(gpu.get("selection_variable", "")) == "" for gpu in gpus):
         yield f"{gpus[0]['selection_variable']} is empty, but milabench uses every GPU anyway"
@@ -96,27 +102,32 @@ def run_warnings(entry: Entry, option: Option, argv: str, gpus: Sequence[Entry])
         yield "torchrun.backend does not apply: the ranks meet at the first node"
 
 
-def flags_that_run(own_flags: Sequence[str]) -> list[str]:
-    """The entry's flags under those of `make ARGS=...`."""
-    return list(protocol["overridden"](own_flags, [_literal(word) for word in _typed_flags()]))
+def flags_that_run(entry_flags: Sequence[str]) -> list[str]:
+    """Return the entry's flags, overridden by those of `make ARGS=...`."""
+    typed = [_literal(word) for word in _typed_flags()]
+    return list(protocol["overridden"](entry_flags, typed))
 
 
-def named_for_its_flags(entry: Entry, own_flags: Sequence[str], has_gpus: bool) -> dict[str, Any]:
-    """A workload that `make ARGS=...` or an edit has changed gets another name, and no weight."""
-    told = protocol["LauncherInfo"](
-        gpu_assigned=has_gpus, typed_flags=_typed_flags(), workload_flags=list(own_flags)
+def named_for_its_flags(entry: Entry, entry_flags: Sequence[str], has_gpus: bool) -> dict[str, Any]:
+    """Return the entry, renamed and without weight if `make ARGS=...` or an edit changed it."""
+    launcher = protocol["LauncherInfo"](
+        gpu_assigned=has_gpus, typed_flags=_typed_flags(), workload_flags=list(entry_flags)
     )
     answer = subprocess.run(
         [_python(entry), "-m", "ppo_atari.launch.changes"],
         cwd=PACK,
-        env=os.environ | told.as_variables(),
+        env=os.environ | launcher.as_variables(),
         capture_output=True,
         check=False,
     )
-    # Flags that are refused there will fail the run, which must not count against the workload.
-    changes = {"refused": told.typed_flags} if answer.returncode else json.loads(answer.stdout)
-    renamed = {"name": protocol["changed_name"](entry["name"], changes), "weight": 0.0}
-    return {**entry, **(renamed if changes else {})}
+    if answer.returncode == 0:
+        changes = json.loads(answer.stdout)
+    else:
+        # The flags were refused, so the run will fail. That must not count against the workload.
+        changes = {"refused": launcher.typed_flags}
+    if not changes:
+        return dict(entry)
+    return {**entry, "name": protocol["changed_name"](entry["name"], changes), "weight": 0.0}
 
 
 def _python(entry: Entry) -> str:
@@ -128,22 +139,26 @@ def _typed_flags() -> list[str]:
 
 
 def _literal(word: str) -> str:
-    """milabench fills in braces, and evaluates a value that starts with auto or expr."""
-    name, attached, value = word.partition("=") if "=" in word else ("", "", word)
+    """Escape a word for milabench, which fills in braces and evaluates auto... and expr..."""
+    prefix = ""
+    value = word
+    if "=" in word:
+        name, value = word.split("=", 1)
+        prefix = f"{name}="
     if value.startswith(("auto", "expr")):
         value = f"expr({value!r})"
-    return f"{name}{attached}{value}".replace("{", "{{").replace("}", "}}")
+    return (prefix + value).replace("{", "{{").replace("}", "}}")
 
 
 def launch_variables(
     entry: Entry,
     option: Option,
-    own_flags: Sequence[str],
+    entry_flags: Sequence[str],
     gpus: Sequence[Entry],
     run_folder: Path | None,
 ) -> dict[str, str]:
-    """What our process is told. `run_folder` is None in every phase but `run`."""
-    told: dict[str, Any] = {
+    """Return the variables that inform our process. `run_folder` is None outside phase `run`."""
+    launcher: dict[str, Any] = {
         "name": protocol["MILABENCH"],
         "gpu_assigned": bool(gpus),
         "listed_gpus": len(gpus),
@@ -151,32 +166,36 @@ def launch_variables(
         "devices": [str(gpu["device"]) for gpu in gpus],
         "caller_dir": str(Path.cwd()),
         "typed_flags": _typed_flags(),
-        "workload_flags": list(own_flags),
+        "workload_flags": list(entry_flags),
     }
     if run_folder is not None:
-        repeats = [tag for tag in entry["tag"][1:] if tag[:1] == "R" and tag[1:].isdecimal()]
-        output = Path(run_folder, ".".join([entry["tag"][0], *repeats])).absolute()
-        told["output_dir"] = str(output)
-        told["warnings"] = list(run_warnings(entry, option, " ".join(own_flags), gpus))
+        entry_name, *tags = entry["tag"]
+        repeats = [tag for tag in tags if re.fullmatch(r"R\d+", tag)]
+        output = Path(run_folder, ".".join([entry_name, *repeats])).absolute()
+        launcher["output_dir"] = str(output)
+        launcher["warnings"] = list(run_warnings(entry, option, " ".join(entry_flags), gpus))
         names = entry.get("env") or ()
-        told["variables"] = [name for name in names if not protocol["selects_a_device"](name)]
+        launcher["variables"] = [name for name in names if not protocol["selects_a_device"](name)]
         if "device" in entry or entry.get("num_machines", 1) == 1:
-            told["launcher_pid"] = os.getpid()
+            launcher["launcher_pid"] = os.getpid()
         if "device" in entry:
-            told["device"] = str(entry["device"])
-            told["meeting"] = str(output / f".meeting.{os.getpid()}")
-    variables = dict(protocol["LauncherInfo"](**told).as_variables())
+            launcher["device"] = str(entry["device"])
+            launcher["meeting"] = str(output / f".meeting.{os.getpid()}")
+    variables = dict(protocol["LauncherInfo"](**launcher).as_variables())
     for name in ("total_count", "reserved_cores"):
-        if count := option(f"cpu.{name}", int):
+        count = option(f"cpu.{name}", int)
+        if count:
             variables[f"MILABENCH_CPU_{name.upper()}"] = str(count)
     return variables
 
 
 def own_gpu(entry: Entry, gpus: Sequence[Entry]) -> dict[str, str]:
     """Return the variable that gives a process its GPU. milabench's own has NVML's number."""
-    own = [gpu for gpu in gpus if gpu["device"] == entry.get("device")]
-    is_cuda = own and own[0].get("selection_variable") == "CUDA_VISIBLE_DEVICES"
-    return dict(protocol["only_these"](own, os.environ)) if is_cuda else {}
+    for gpu in gpus:
+        is_cuda = gpu.get("selection_variable") == "CUDA_VISIBLE_DEVICES"
+        if is_cuda and gpu["device"] == entry.get("device"):
+            return dict(protocol["only_these"]([gpu], os.environ))
+    return {}
 
 
 def missing_install(entry: Entry) -> str | None:
@@ -191,7 +210,7 @@ def missing_install(entry: Entry) -> str | None:
 
 
 def torchrun(entry: Entry, option: Option, addresses: Sequence[str], node_rank: int) -> list[str]:
-    """For one of the nodes at these addresses, with a rank for each of its GPUs."""
+    """Return the torchrun words for one of the nodes at these addresses, with a rank per GPU."""
     rendezvous = protocol["ONE_NODE"]
     if len(addresses) > 1:
         port = option("torchrun.port", int, 29400)
@@ -202,24 +221,33 @@ def torchrun(entry: Entry, option: Option, addresses: Sequence[str], node_rank: 
 
 
 def self_contained(
-    command: Sequence[object], entry: Entry, own_variables: Mapping[str, str], is_over_ssh: bool
+    command: Sequence[object],
+    entry: Entry,
+    launcher_variables: Mapping[str, str],
+    is_over_ssh: bool,
 ) -> list[str]:
-    """ssh carries neither the directory nor the environment, and its words meet a shell.
+    """Return the command with its directory and its variables, since ssh carries neither.
 
     The entry's `env:` may hold secrets, so the command reads it from `standard_input`.
     """
     variables = {
         name: text for name, text in os.environ.items() if name.startswith(_FOR_EVERY_NODE)
     }
-    variables |= {"DATA_FD": "1", "PYTHONUNBUFFERED": "1", **own_variables}
+    variables |= {"DATA_FD": "1", "PYTHONUNBUFFERED": "1", **launcher_variables}
     settings = [f"{name}={value}" for name, value in variables.items()]
     reader = ["sh", "-c", 'eval "$(cat)" && exec "$@"', "sh"] if entry.get("env") else []
-    words = map(str, ["env", "-C", entry["definition"], *settings, *reader, *command])
-    return [_literal(shlex.quote(word) if is_over_ssh else word) for word in words]
+    words = ["env", "-C", str(entry["definition"]), *settings, *reader]
+    words += [str(word) for word in command]
+    if is_over_ssh:  # A shell on the other node reads them.
+        words = [shlex.quote(word) for word in words]
+    return [_literal(word) for word in words]
 
 
 def standard_input(entry: Entry) -> int:
-    """A descriptor. milabench closes it, with all others that were opened during a run."""
+    """Return the descriptor of a pipe that holds the entry's `env:` as shell commands.
+
+    milabench closes it, with all others that were opened during a run.
+    """
     reading, writing = os.pipe()
     with os.fdopen(writing, "w") as pipe:
         for name, value in (entry.get("env") or {}).items():

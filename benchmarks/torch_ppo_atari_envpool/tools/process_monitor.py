@@ -11,10 +11,11 @@ PAUSE_SECONDS = 0.01
 
 
 class ProcessMonitor:
-    """Does two things for as long as our processes run.
+    """This corrects two habits of milabench, for as long as our processes run.
 
-    milabench polls them without a pause, which takes a whole core from the benchmark: a callback
-    that sleeps gives it back. And it puts off SIGINT and SIGTERM until they end: they go to them.
+    milabench polls them without a pause, which takes a whole core from the benchmark. So a callback
+    sleeps in its event loop. milabench also puts off SIGINT and SIGTERM until the processes have
+    ended. So those signals are passed on to them.
     """
 
     current: ProcessMonitor | None = None
@@ -27,14 +28,19 @@ class ProcessMonitor:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.packs: list[Any] = []
         self._loop = loop
-        self._handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
+        self._handlers = {
+            number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)
+        }
         for number, handler in self._handlers.items():
             if callable(handler):
                 signal.signal(number, self._pass_on)
         loop.call_soon(self._pause)
 
     def _running(self) -> list[Any]:
-        return [one for pack in self.packs for one in pack.processes if one.poll() is None]
+        running = []
+        for pack in self.packs:
+            running += [process for process in pack.processes if process.poll() is None]
+        return running
 
     def _pause(self) -> None:
         if self._running():

@@ -26,11 +26,11 @@ ROOT = PACK.parents[1] if PACK.parent.name == "benchmarks" else PACK.parent
 
 
 def call(*command: str | Path, **variables: str) -> int:
-    """Waits through a signal, and passes it on. The terminal sends SIGINT to the command itself."""
+    """Run a command to its end, passing stop signals on to it, and return its exit status."""
     process = subprocess.Popen([str(word) for word in command], env={**os.environ, **variables})
 
     def pass_on(number: int, _frame: object) -> None:
-        if number != signal.SIGINT:
+        if number != signal.SIGINT:  # The terminal sends that to the command itself.
             process.send_signal(number)
 
     for number in STOP_SIGNALS:
@@ -40,6 +40,7 @@ def call(*command: str | Path, **variables: str) -> int:
 
 
 def must(what: str, *command: str | Path, **variables: str) -> None:
+    """Run a command, and raise an error that names it as `what` if it fails."""
     if call(*command, **variables):
         raise InstallError(f"{what} failed: see above")
 
@@ -52,19 +53,23 @@ def typed_flags() -> list[str]:
 
 
 def split_flags(names: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
-    """The values of these flags in ARGS, and its other words."""
-    words, taken, others = iter(typed_flags()), {}, []
+    """Split ARGS into the values of these flags, by flag, and all its other words."""
+    taken = {}
+    others = []
+    words = iter(typed_flags())
     for word in words:
-        name, attached, value = word.partition("=")
-        if (name := name.replace("_", "-")) in names:
-            taken[name] = value if attached else next(words, "")
+        name, equals_sign, value = word.partition("=")
+        name = name.replace("_", "-")
+        if name in names:
+            taken[name] = value if equals_sign else next(words, "")
         else:
             others.append(word)
     return taken, others
 
 
 def base_folder() -> Path:
-    if asked := os.environ.get("MILABENCH_BASE"):
+    asked = os.environ.get("MILABENCH_BASE")
+    if asked:
         return Path(asked).expanduser().absolute()
     try:
         (ROOT / "base").mkdir(exist_ok=True)
@@ -77,6 +82,8 @@ def base_folder() -> Path:
 
 
 class Alone:
+    """The route without milabench: pip installs into .venv, and `ppo-atari bench` runs."""
+
     description = "Running without milabench, from .venv. MILABENCH=path runs through one."
 
     def __init__(self) -> None:
@@ -103,7 +110,8 @@ class Alone:
             self.environment.mark(extra, True)
 
     def prepare(self, config: Path) -> None:
-        flags = ["--config", str(config), *split_flags(BENCH_ONLY_FLAGS)[1]]
+        _, training_flags = split_flags(BENCH_ONLY_FLAGS)
+        flags = ["--config", str(config), *training_flags]
         must("prepare", self.environment.python, PACK / "prepare.py", *flags)
         self.environment.mark("prepare", True)
 
@@ -113,16 +121,20 @@ class Alone:
 
 
 class Milabench:
-    """milabench exits 0 after most failures, so each phase is judged by what it left behind."""
+    """The route through milabench.
+
+    milabench exits 0 after most failures, so each phase is judged by what it left behind.
+    """
 
     def __init__(self, executable: str) -> None:
-        found = shutil.which(str(Path(executable).expanduser()))
-        if not found:
+        program = shutil.which(str(Path(executable).expanduser()))
+        if not program:
             raise InstallError(
                 f"MILABENCH={executable} is not a program: correct it, or set MILABENCH="
             )
-        self._executable, self._base = found, base_folder()
-        self.description = f"Running through {found}. MILABENCH= runs without it."
+        self._executable = program
+        self._base = base_folder()
+        self.description = f"Running through {program}. MILABENCH= runs without it."
         self.environment = Environment(self._base / "venv" / NAME)
         taken, others = split_flags(("--run-name", "--repeat"))
         os.environ["PPO_ATARI_ARGS"] = shlex.join(others)
@@ -165,7 +177,7 @@ class Milabench:
 
 
 def export_line(environment: Environment) -> str:
-    """The environment comes last on the PATH, so that it hides no other Python."""
+    """Return a shell line that adds the environment to the PATH, last, so it hides no Python."""
     base = shlex.quote(str(base_folder()))
     commands = shlex.quote(str(environment.folder / "bin"))
     return f'export MILABENCH_BASE={base} PATH="$PATH":{commands}'
@@ -179,7 +191,8 @@ def main(target: str, *extras: str) -> int:
     route = Milabench(milabench) if milabench else Alone()
     print(route.description, flush=True)
     config = PACK / "configs" / f"{target}.yaml"
-    config = config if config.exists() else PACK / "dev.yaml"
+    if not config.exists():
+        config = PACK / "dev.yaml"
     if target == "install" or not route.environment.has("install"):
         print(f"Installing into {route.environment.folder}", flush=True)
         route.install()
@@ -187,13 +200,16 @@ def main(target: str, *extras: str) -> int:
         print("\nInstalled. Paste this line to use `ppo-atari` and milabench's own commands:")
         print(export_line(route.environment))
         return 0
-    if {"--help", "-h"} & set(typed_flags()):
+    typed = typed_flags()
+    if "--help" in typed or "-h" in typed:
         return call(route.environment.python, PACK / "main.py", "--help")
-    # A mistyped flag would otherwise stay among milabench's runs as a failure.
-    unproven = not route.environment.has("prepare") or (milabench and typed_flags())
-    if target == "prepare" or unproven:
+    if target == "prepare":
         route.prepare(config)
-    return 0 if target == "prepare" else route.run(config)
+        return 0
+    # Flags are tried first, or a mistyped one would stay among milabench's runs as a failure.
+    if not route.environment.has("prepare") or (milabench and typed):
+        route.prepare(config)
+    return route.run(config)
 
 
 if __name__ == "__main__":
