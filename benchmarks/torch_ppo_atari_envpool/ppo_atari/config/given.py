@@ -1,5 +1,6 @@
 """The flags that a caller gave to `train`, on the command line or through the API."""
 
+import logging
 from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,12 @@ from ppo_atari.config.config import ResolvedConfig, RunConfig
 from ppo_atari.config.flags import TrainingFlags, default_values, flags_lacked_by
 from ppo_atari.config.options import Options, describe, flag
 from ppo_atari.errors import Refused
+
+log = logging.getLogger(__name__)
+
+_HOW_TO_CHANGE_A_STORED_BATCH = (
+    "To change the batch of a result's config, set minibatch_size and batch_size to None"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,19 +86,26 @@ class Config(Options):
     wandb_entity: str | None = None
 
     batch_size: InitVar[int | None] = None
-    """This is no flag. A result's `config` has it, so it is accepted if it is right."""
+    """The batch size cannot be chosen: it is always `num_envs` times `num_steps`.
+
+    It is accepted only so that `Config(**result.config)` works, and any other value is refused.
+    """
 
     def __post_init__(self, batch_size: int | None) -> None:
         options = describe(Config)
         for name, value in self.given.items():
             object.__setattr__(self, name, options[name].checked(value))
-        if batch_size is not None and batch_size != (self.num_envs or 0) * (self.num_steps or 0):
-            raise Refused(f"batch_size {batch_size} is derived, as num_envs x num_steps: drop it")
+        derived_batch_size = (self.num_envs or 0) * (self.num_steps or 0)
+        if batch_size is not None and batch_size != derived_batch_size:
+            raise Refused(
+                f"batch_size {batch_size} is derived, as num_envs x num_steps: drop it. "
+                + _HOW_TO_CHANGE_A_STORED_BATCH
+            )
         if self.resume:  # What it leaves out is known only when the checkpoint has been read.
             return
         if self.auto_resume and not self.output_dir:
             raise Refused("--auto-resume needs the same folder at each start: give --output-dir")
-        self.with_defaults()
+        self.with_defaults()  # It refuses flags that contradict each other.
 
     @classmethod
     def declaration(cls) -> type[Options]:
@@ -99,6 +113,7 @@ class Config(Options):
 
     @property
     def given(self) -> dict[str, Any]:
+        """Return the flags that were not left out, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def with_defaults(self) -> RunConfig:
@@ -116,12 +131,13 @@ class Config(Options):
         """Refuse any flag that was given, and would have no effect on the run of `config`."""
         given = self.given
         if self.minibatch_size and self.num_minibatches:
-            # A result's `config` has both, and there they say the same.
+            # Both are allowed if they agree, as they do in a result's `config`.
             shape = config.shape_for(config.num_envs) if config.num_envs else None
             if shape is None or shape.minibatch_size != self.minibatch_size:
                 raise Refused(
                     f"--minibatch-size {self.minibatch_size} and --num-minibatches "
-                    f"{self.num_minibatches} both say how to cut the batch: drop one of them"
+                    f"{self.num_minibatches} both say how to cut the batch: drop one of them. "
+                    + _HOW_TO_CHANGE_A_STORED_BATCH
                 )
             del given["minibatch_size"]
         lacked = [flag(name) for name in flags_lacked_by(config.algorithm) if name in given]
@@ -130,3 +146,19 @@ class Config(Options):
                 f"{', '.join(lacked)}: only PPO has this, and not --algorithm {config.algorithm}; "
                 "drop it"
             )
+
+    def warn_if_lengths_disagree(self, config: RunConfig, world_size: int) -> None:
+        """Warn if `total_timesteps` was given, and `num_iterations` overrides it in `config`."""
+        if self.num_iterations is None or self.total_timesteps is None:
+            return
+        # Without an env count the batch follows the machine, so the two could agree only by chance.
+        if config.num_envs is not None:
+            steps_per_iteration = config.num_envs * config.num_steps * world_size
+            if self.total_timesteps // steps_per_iteration == self.num_iterations:
+                return
+        log.warning(
+            "--total-timesteps %d is ignored, because --num-iterations %d replaces it: drop one of "
+            "them, or in a Config set it to None",
+            self.total_timesteps,
+            self.num_iterations,
+        )
