@@ -75,6 +75,38 @@ def test_a_callers_envpool_gives_whole_games_with_unclipped_scores():
     assert game.score >= 25 * rewards[: game.pool_step].sum() > 0
 
 
+@pytest.mark.parametrize("clips", [True, False])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        vector_wrappers.RecordEpisodeStatistics,
+        vector_wrappers.NormalizeReward,
+        recorded_and_clipped_together,
+    ],
+)
+def test_ale_pys_clipping_gets_a_warning_under_any_wrapper(caplog, wrap, clips):
+    ale = pytest.importorskip("ale_py.vector_env")
+    VectorEnvFactory(wrap(ale.AtariVectorEnv("qbert", 1, reward_clipping=clips)))
+    assert ("scores may be clipped" in caplog.text) == clips
+
+
+def test_ale_pys_envs_are_refused_if_they_say_that_they_clip(caplog):
+    pytest.importorskip("ale_py")
+    with pytest.raises(Refused, match="reward_clipping=False"):
+        VectorEnvFactory(gym.make_vec("ALE/Pong-v5", 1))
+    VectorEnvFactory(gym.make_vec("ALE/Pong-v5", 1, reward_clipping=False))
+    assert "clipped" not in caplog.text
+
+
+def test_the_trial_for_clipping_changes_no_later_frame():
+    ale = pytest.importorskip("ale_py.vector_env")
+    tried, fresh = (ale.AtariVectorEnv("qbert", 1, repeat_action_probability=0.25) for _ in "ab")
+    VectorEnvFactory(tried)
+    assert np.array_equal(tried.reset(seed=3)[0], fresh.reset(seed=3)[0])
+    for actions in np.random.default_rng(0).integers(6, size=(100, 1)):
+        assert np.array_equal(tried.step(actions)[0], fresh.step(actions)[0])
+
+
 def own_envpool(game, **settings):
     import envpool
 

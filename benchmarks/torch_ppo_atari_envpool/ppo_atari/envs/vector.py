@@ -1,6 +1,5 @@
 """A caller's Gymnasium VectorEnv as a source of envs."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -12,16 +11,14 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy.typing import NDArray
 
 from ppo_atari.envs.base import Bools, EnvFactory, Frames, Pool, Spaces, Transition
+from ppo_atari.envs.clipping import check_ale_clipping
 from ppo_atari.envs.description import (
-    ALE_CLASS,
     AnyVectorEnv,
     could_be_the_same_envs,
     describe_envs,
     envpool_atari_settings,
 )
 from ppo_atari.errors import Refused
-
-log = logging.getLogger(__name__)
 
 SMALLEST_SIDE = 36  # The Nature CNN shrinks 36 pixels to one.
 
@@ -42,11 +39,7 @@ class VectorEnvFactory(EnvFactory):
         self.fixed_count = env.num_envs
         self._env = env
         self._first_action = int(actions.start)
-        if type(env).__name__ == ALE_CLASS:  # It does not say whether it clips.
-            log.warning(
-                "ale-py clips rewards unless it is made with reward_clipping=False, and the scores "
-                'are then clipped too: see "Your own envs" in docs/training.md'
-            )
+        check_ale_clipping(env)
 
     def open(self, envs: slice, seeds: Sequence[int], threads: int) -> Pool:
         return _VectorPool(envs, self._env, seeds[0], self._first_action, self._as_frames)
