@@ -128,8 +128,17 @@ def test_ale_pys_games_are_told_apart_as_version_0_1_stored_them():
     stored = VectorEnvFactory(ale.AtariVectorEnv("pong", 1)).describe()
     assert stored.startswith("AtariVectorEnv ")
     recorded = vector_wrappers.RecordEpisodeStatistics(ale.AtariVectorEnv("pong", 1))
-    assert VectorEnvFactory(recorded).could_be(stored)
-    assert not VectorEnvFactory(ale.AtariVectorEnv("qbert", 1)).could_be(stored)
+    assert not VectorEnvFactory(recorded).could_be(stored)
+    stored_by_0_1 = stored.removesuffix(" under no vector wrapper")
+    assert VectorEnvFactory(recorded).could_be(stored_by_0_1)
+    assert not VectorEnvFactory(ale.AtariVectorEnv("qbert", 1)).could_be(stored_by_0_1)
+
+
+def test_a_resume_refuses_an_added_vector_wrapper():
+    folder = ppo_atari.train(Config(**SHORT), envs=cues(2)).output_dir
+    clipped = vector_wrappers.ClipReward(cues(2), 0, 0.1)
+    with pytest.raises(Refused, match="envs= is <Cue instance> under ClipReward"):
+        ppo_atari.train(Config(resume=folder, num_iterations=9), envs=clipped)
 
 
 def test_wrappers_tell_envs_apart_unless_they_only_look_on():
@@ -137,7 +146,7 @@ def test_wrappers_tell_envs_apart_unless_they_only_look_on():
         pass
 
     plain = VectorEnvFactory(cues(2))
-    assert plain.describe() == "<Cue instance>"
+    assert plain.describe() == "<Cue instance> under no vector wrapper"
     assert VectorEnvFactory(vector(RecordVideo(Cue()))).describe() == plain.describe()
     assert plain.could_be("<RecordVideo<Cue instance>>")
     assert not plain.could_be(VectorEnvFactory(vector(TimeLimit(Cue(), 5))).describe())
@@ -165,7 +174,7 @@ def test_games_differ_only_where_both_descriptions_tell(stored, present, is_same
 
 def test_a_model_is_evaluated_on_its_own_game_under_any_wrappers():
     folder = ppo_atari.train(Config(**SHORT), envs=vector(Generous(4), Generous(4))).output_dir
-    with pytest.raises(Refused, match="trained on <Generous instance>, and envs is <Cue instance>"):
+    with pytest.raises(Refused, match=r"trained on <Generous instance>.* envs is <Cue instance>"):
         ppo_atari.evaluate(folder, episodes=1, envs=cues(1))
     wrapped = vector(Lives(recorded_and_clipped(Generous(4))))
     assert ppo_atari.evaluate(folder, episodes=2, envs=wrapped).returns == [100, 100]

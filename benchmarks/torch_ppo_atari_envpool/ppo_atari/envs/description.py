@@ -9,7 +9,8 @@ The text says only what the envs say of themselves. So it is the same for every 
 | ale-py's | `AtariVectorEnv 1a2b3c4d`, with a digest of its first frame, since it names no game |
 | Any other | Its class, and its id if it has one |
 
-Wrappers around the whole vector env follow, as in `... under ClipReward`.
+Wrappers around the whole vector env follow, as in `... under ClipReward`, or else the words `under
+no vector wrapper`. Only the descriptions that version 0.1.0 stored have neither.
 """
 
 import re
@@ -47,11 +48,11 @@ _GAME_PATTERNS = (
 def describe_envs(env: AnyVectorEnv, as_frames: Callable[[Any], Frames]) -> str:
     """Return the envs' description. This resets ale-py's."""
     description = _describe_unwrapped(env, as_frames)
-    names = [type(wrapper).__name__ for wrapper in _vector_wrappers(env)]
-    for name in reversed(names):
-        if name not in _ONLOOKERS:
-            description += _UNDER + name
-    return description
+    class_names = [type(wrapper).__name__ for wrapper in reversed(_vector_wrappers(env))]
+    wrappers = [name for name in class_names if name not in _ONLOOKERS]
+    if not wrappers:
+        wrappers = ["no vector wrapper"]
+    return _UNDER.join([description, *wrappers])
 
 
 def describe_atari_game(env_id: str) -> str:
@@ -61,8 +62,8 @@ def describe_atari_game(env_id: str) -> str:
 
 def could_be_the_same_envs(stored: str, present: str, unwrapped_class: str) -> bool:
     """Return False if a stored description is of other envs, wrappers or settings."""
-    if stored == present:
-        return True
+    if _UNDER in stored:
+        return stored == present
     # Version 0.1.0 named no vector wrapper, and gave every other class a first frame's digest.
     if unwrapped_class != ALE_CLASS and re.fullmatch(rf"{unwrapped_class} [0-9a-f]{{8}}", stored):
         return True
