@@ -4,9 +4,7 @@ import signal
 import sys
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 
 import envpool  # noqa: F401  Loading it sets environment variables, once.
 import pytest
@@ -14,7 +12,7 @@ import torch
 
 import ppo_atari
 from ppo_atari import Config
-from support import PATIENCE, SHORT, result_in
+from support import SHORT, result_in
 from toys import cues
 
 pytestmark = pytest.mark.toy_atari
@@ -84,26 +82,6 @@ def test_the_callers_torch_modes_change_nothing(engine):
         torch.device("meta"),
     ):
         assert losses() == expected
-
-
-def test_calls_that_overlap_leave_torchs_switches_as_they_were():
-    before, both_started, first_ended = surroundings(), threading.Barrier(2), threading.Event()
-
-    def train(then):
-        def wait(iteration):
-            if iteration.iteration == 1:
-                both_started.wait(PATIENCE)
-                then()
-
-        return ppo_atari.train(Config(**SHORT, cpus=2), envs=cues(2), on_iteration=wait).status
-
-    with ThreadPoolExecutor(2) as threads:
-        first = threads.submit(train, lambda: None)
-        second = threads.submit(train, partial(first_ended.wait, PATIENCE))
-        assert first.result() == "ok"
-        first_ended.set()
-        assert second.result() == "ok"
-    assert surroundings() == before
 
 
 def test_a_long_run_holds_on_to_nothing():

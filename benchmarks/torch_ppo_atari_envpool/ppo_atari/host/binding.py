@@ -15,7 +15,6 @@ from pathlib import Path
 import psutil
 
 from ppo_atari.host.cpus import pinned
-from ppo_atari.util.threads import SharedContext
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,6 @@ VARIABLES = (
 _LIBRARY = re.compile(r"/\S*/lib(?:gomp|iomp5|omp)[^/\s]*\.so[.\d]*$", re.MULTILINE)
 
 
-@SharedContext
 @contextmanager
 def unbound() -> Iterator[None]:
     """Hides the variables from the libraries that load inside, and undoes an earlier binding."""

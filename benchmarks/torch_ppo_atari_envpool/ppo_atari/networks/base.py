@@ -1,7 +1,6 @@
 """What the rest of the code needs of a network, whichever it is, and what a frame costs it."""
 
 import copy
-import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -26,8 +25,6 @@ weights from torch's global generator.
 Weights = dict[str, Tensor]
 """A module's state dict: the form in which engines exchange weights and checkpoints store them."""
 
-_global_generator = threading.Lock()
-
 
 @dataclass(frozen=True)
 class Architecture:
@@ -48,7 +45,7 @@ class Architecture:
 
     def initial(self, seed: int) -> nn.Module:
         """Build the network with its first weights. torch's generator is left as it was."""
-        with _global_generator, torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             network = self.factory(self.spaces.frame_shape, self.spaces.actions)
         if self.is_shipped or not isinstance(network, nn.Module):
@@ -59,7 +56,7 @@ class Architecture:
         """Build the network for its shapes. A shipped one is on the meta device, to save time."""
         if not self.is_shipped:
             return self.initial(seed=0)
-        with _global_generator, torch.device("meta"):
+        with torch.device("meta"):
             return self.factory(self.spaces.frame_shape, self.spaces.actions)
 
     def describe(self) -> str | None:

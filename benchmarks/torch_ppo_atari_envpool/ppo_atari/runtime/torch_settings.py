@@ -10,9 +10,7 @@ from typing import Any
 import torch
 
 from ppo_atari.config import RunConfig
-from ppo_atari.errors import Refused
-from ppo_atari.runtime.device import has_graphs, is_accelerator
-from ppo_atari.util.threads import SharedContext
+from ppo_atari.runtime.device import has_graphs
 
 MIOPEN_CHANNELS_LAST = "PYTORCH_MIOPEN_SUGGEST_NHWC"
 MIOPEN_FOLDERS = ("MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR")
@@ -20,24 +18,16 @@ MIOPEN_FOLDERS = ("MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR")
 Switches = dict[tuple[Any, str], Any]
 """Values, by their owner and their name."""
 
-_on_accelerators: list[Switches] = []  # Of the runs that are going on now, in any thread.
-
 
 @contextmanager
 def torch_settings(config: RunConfig, device: torch.device, threads: int) -> Iterator[None]:
+    """Set torch up for a run, and restore the caller's settings afterwards."""
     with ExitStack() as stack:
-        switches = _switches(config)
-        if is_accelerator(device):
-            if any(other != switches for other in _on_accelerators):
-                raise Refused(
-                    "another run in this process has another --precision or --torch-deterministic, "
-                    "and torch has one switch for both: run them in turn, or in two processes"
-                )
-            _on_accelerators.append(switches)
-            stack.callback(_on_accelerators.remove, switches)
-        stack.enter_context(_process_state_kept())
-        if is_accelerator(device) or not _on_accelerators:
-            _set(switches)
+        stack.enter_context(_switched(_switches(config)))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.version.hip:
+            stack.enter_context(_miopen_variables())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
 
@@ -108,42 +98,43 @@ def _set(switches: Switches) -> None:
         setattr(owner, name, value)
 
 
-@SharedContext
 @contextmanager
-def _process_state_kept() -> Iterator[None]:
+def _switched(switches: Switches) -> Iterator[None]:
+    before = {(owner, name): getattr(owner, name) for owner, name in switches}
+    try:
+        _set(switches)
+        yield
+    finally:
+        _set(before)
+
+
+@contextmanager
+def _miopen_variables() -> Iterator[None]:
+    """Set the variables for ROCm's convolutions, except those that the user has set."""
     with ExitStack() as stack:
-        stack.callback(_set, {switch: getattr(*switch) for switch in _switches(RunConfig())})
-        stack.callback(torch.set_num_threads, torch.get_num_threads())  # What new threads get.
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
         # Without this, torch on ROCm transposes channels-last tensors around each convolution.
-        if torch.version.hip and MIOPEN_CHANNELS_LAST not in os.environ:
+        if MIOPEN_CHANNELS_LAST not in os.environ:
             os.environ[MIOPEN_CHANNELS_LAST] = "1"
             stack.callback(os.environ.pop, MIOPEN_CHANNELS_LAST, None)
         # MIOpen tunes into one database in a shared home, which many processes would corrupt.
-        for name in MIOPEN_FOLDERS if torch.version.hip else ():
+        for name in MIOPEN_FOLDERS:
             if name not in os.environ:
-                os.environ[name] = _own_folder().name
+                os.environ[name] = _miopen_folder().name
                 stack.callback(os.environ.pop, name, None)
         yield
 
 
 @cache
-def _own_folder() -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process, because MIOpen reads its variables only once."""
+def _miopen_folder() -> tempfile.TemporaryDirectory[str]:
+    """Return a folder that lasts as long as the process, since MIOpen reads its variables once."""
     return tempfile.TemporaryDirectory(prefix="ppo-atari-miopen-")
 
 
 @contextmanager
 def deterministic_convolutions() -> Iterator[None]:
     cudnn = torch.backends.cudnn
-    switches: Switches = {(cudnn, "deterministic"): True, (cudnn, "benchmark"): False}
-    before = {switch: getattr(*switch) for switch in switches}
-    _set(switches)
-    try:
+    with _switched({(cudnn, "deterministic"): True, (cudnn, "benchmark"): False}):
         yield
-    finally:
-        _set(before)
 
 
 def repeats_its_bits(device: torch.device) -> bool:
