@@ -20,15 +20,19 @@ log = logging.getLogger(__name__)
 
 
 VARIABLES = (
-    *("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"),
-    *("KMP_AFFINITY", "KMP_HW_SUBSET", "KMP_PLACE_THREADS"),
+    "OMP_PROC_BIND",
+    "OMP_PLACES",
+    "GOMP_CPU_AFFINITY",
+    "KMP_AFFINITY",
+    "KMP_HW_SUBSET",
+    "KMP_PLACE_THREADS",
 )
 _LIBRARY = re.compile(r"/\S*/lib(?:gomp|iomp5|omp)[^/\s]*\.so[.\d]*$", re.MULTILINE)
 
 
 @contextmanager
 def unbound() -> Iterator[None]:
-    """Hides the variables from the libraries that load inside, and undoes an earlier binding."""
+    """Hide the variables from the libraries that load inside, and undo an earlier binding."""
     mask = _mask_before_binding() if _binds(os.environ) else os.sched_getaffinity(0)
     hidden = {name: os.environ.pop(name) for name in VARIABLES if name in os.environ}
     try:
@@ -43,21 +47,24 @@ def _binds(environ: Mapping[str, str]) -> bool:
 
 
 def _mask_before_binding() -> set[int]:
-    mask, process = os.sched_getaffinity(0), psutil.Process()
-    if _is_bound_launcher(launcher := process.parent(), mask):
-        # Its own mask is lost, so that of the process that started it is the best there is.
-        while _is_bound_launcher(launcher, mask):
-            launcher = launcher and launcher.parent()
-        if launcher and (wider := os.sched_getaffinity(launcher.pid)) > mask:
+    """Return the CPUs that this process would have had if OpenMP had bound nothing."""
+    mask = os.sched_getaffinity(0)
+    process = psutil.Process()
+    # A bound launcher's own mask is lost, so that of the process that started it is the best left.
+    starter = _starter_of_bound_launcher(process, mask)
+    if starter is not None:
+        starters_mask = os.sched_getaffinity(starter.pid)
+        if starters_mask > mask:
             log.warning(
                 "OpenMP's binding variables had bound the launcher to CPUs %s, so this run uses "
                 "the %d CPUs of the process that started it: unset them to choose the CPUs",
                 sorted(mask),
-                len(wider),
+                len(starters_mask),
             )
-            return wider
+            return starters_mask
     for library in _openmp_libraries(process):
-        if (places := _places(library)) and places[0] == mask:
+        places = _places(library)
+        if places and places[0] == mask:
             log.warning(
                 "torch was imported under OpenMP's binding variables, so kernels of several "
                 "threads may share CPUs: unset the variables for a true rate"
@@ -66,13 +73,22 @@ def _mask_before_binding() -> set[int]:
     return mask
 
 
-def _is_bound_launcher(process: psutil.Process | None, mask: set[int]) -> bool:
-    """Such as torchrun, which imports torch before it starts us."""
+def _starter_of_bound_launcher(process: psutil.Process, mask: set[int]) -> psutil.Process | None:
+    """Return the nearest ancestor that is not bound, or None if the parent is not bound."""
+    ancestor = process.parent()
+    if ancestor is None or not _is_bound_launcher(ancestor, mask):
+        return None
+    while ancestor is not None and _is_bound_launcher(ancestor, mask):
+        ancestor = ancestor.parent()
+    return ancestor
+
+
+def _is_bound_launcher(process: psutil.Process, mask: set[int]) -> bool:
+    """Return whether OpenMP has bound this process, as it does torchrun, which imports torch."""
     try:
-        return bool(
-            process
-            and _binds(process.environ())
-            and _openmp_libraries(process)
+        return (
+            _binds(process.environ())
+            and len(_openmp_libraries(process)) > 0
             and os.sched_getaffinity(process.pid) == mask
         )
     except (psutil.Error, OSError):
@@ -80,12 +96,14 @@ def _is_bound_launcher(process: psutil.Process | None, mask: set[int]) -> bool:
 
 
 def _openmp_libraries(process: psutil.Process) -> set[str]:
-    return set(_LIBRARY.findall(Path(f"/proc/{process.pid}/maps").read_text(errors="replace")))
+    mappings = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
+    return set(_LIBRARY.findall(mappings))
 
 
 def _places(library: str) -> list[set[int]]:
-    """The library has cut these from the mask that it found."""
-    openmp, places = ctypes.CDLL(library), []
+    """Return the sets of CPUs into which the library divided the mask when it was loaded."""
+    openmp = ctypes.CDLL(library)
+    places = []
     for place in range(openmp.omp_get_num_places()):
         cpus = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
         openmp.omp_get_place_proc_ids(place, cpus)

@@ -14,33 +14,44 @@ SHORTEST_WINDOW = 1.0  # The kernel counts in ticks of 10 ms: less than this is 
 
 
 class LoadMeter:
-    """Measures from its creation to each `read`."""
+    """Measures the load of other processes, from its creation to each `read`."""
 
     def __init__(self, budget: CpuBudget, root: Path = limits.SYSTEM_ROOT) -> None:
-        self._budget, self._root = budget, root
+        self._budget = budget
+        self._root = root
         self._started = time.perf_counter()
         self._others = self._seconds_of_others()
         self._throttling = limits.throttling()
 
     def read(self) -> Contention:
         window = time.perf_counter() - self._started
-        others = max(0.0, self._seconds_of_others() - self._others) / window
+        cpus_of_others = max(0.0, self._seconds_of_others() - self._others) / window
         # Under a quota, others can be busy on our CPUs without taking from our budget.
-        spare = max(0, len(self._budget.cpus) - self._budget.count)
-        lost = max(0.0, others - spare) / self._budget.count
-        throttled = 0.0
-        for group, (held, periods) in limits.throttling().items():
-            held_before, periods_before = self._throttling.get(group, (held, periods))
-            throttled = max(throttled, (held - held_before) / max(1, periods - periods_before))
+        spare_cpus = max(0, len(self._budget.cpus) - self._budget.count)
+        lost_share = max(0.0, cpus_of_others - spare_cpus) / self._budget.count
+        throttled_share = self._throttled_share()
+        is_long_enough = window >= SHORTEST_WINDOW
         return Contention(
-            cpus_used_by_others=others,
-            contended=window >= SHORTEST_WINDOW and lost > CONTENDED_ABOVE,
-            throttled_share=throttled,
-            throttled=window >= SHORTEST_WINDOW and throttled > THROTTLED_ABOVE,
+            cpus_used_by_others=cpus_of_others,
+            contended=is_long_enough and lost_share > CONTENDED_ABOVE,
+            throttled_share=throttled_share,
+            throttled=is_long_enough and throttled_share > THROTTLED_ABOVE,
         )
 
+    def _throttled_share(self) -> float:
+        """Return the largest share of periods in which one of our cgroups ran out of quota."""
+        largest = 0.0
+        for group, (throttled, periods) in limits.throttling().items():
+            throttled_before, periods_before = self._throttling.get(group, (throttled, periods))
+            share = (throttled - throttled_before) / max(1, periods - periods_before)
+            largest = max(largest, share)
+        return largest
+
     def _seconds_of_others(self) -> float:
-        """Steal time counts: on a virtual machine the others may be other guests."""
+        """Return the time that other work has had on our CPUs.
+
+        Steal time counts, because on a virtual machine the others may be other guests.
+        """
         names = {f"cpu{cpu}" for cpu in self._budget.cpus}
         ticks = 0
         # psutil's list has no ids and leaves out offline CPUs, so a place in it is not a CPU's id.

@@ -25,10 +25,11 @@ class _Reading(NamedTuple):
 
 
 class GpuMeter:
-    """ECC errors count from its creation, and all else inside `measuring`."""
+    """Counts ECC errors from its creation on, and measures everything else inside `measuring`."""
 
     def __init__(self, sensors: Sensors, uuid: str) -> None:
-        self._sensors, self._uuid = sensors, uuid
+        self._sensors = sensors
+        self._uuid = uuid
         self._earlier_errors = sensors.ecc_errors()
         self._readings: list[_Reading] = []
         self.mean_watts: float | None = None
@@ -44,57 +45,80 @@ class GpuMeter:
 
         self._read()
         thread = start_thread(keep_reading)
-        first, started = self._sensors.joules(), time.perf_counter()
+        joules_before = self._sensors.joules()
+        started = time.perf_counter()
         try:
             yield
         finally:
-            last, seconds = self._sensors.joules(), time.perf_counter() - started
+            joules_after = self._sensors.joules()
+            seconds = time.perf_counter() - started
             finished.set()
             thread.join()
             self._read()
-            if first is not None and last is not None and last > first:
-                self.mean_watts = (last - first) / seconds
-            elif sampled := [reading.watts for reading in self._readings if reading.watts]:
-                self.mean_watts = statistics.fmean(sampled)
+            if joules_before is None or joules_after is None or joules_after <= joules_before:
+                self.mean_watts = self._mean_of_power_readings()
+            else:
+                self.mean_watts = (joules_after - joules_before) / seconds
 
     def health(self) -> GpuHealth:
-        sensors, readings = self._sensors, self._readings
-        slowdowns = [one.slowdowns for one in readings if one.slowdowns is not None]
-        share = statistics.fmean(map(bool, slowdowns)) if slowdowns else None
-        corrected, uncorrected = (
-            None if now is None or before is None else max(0, now - before)
-            for now, before in zip(sensors.ecc_errors(), self._earlier_errors, strict=True)
-        )
+        sensors = self._sensors
+        readings = self._readings
+        slowdowns = [reading.slowdowns for reading in readings if reading.slowdowns is not None]
+        throttled_share = None
+        if slowdowns:
+            throttled_share = statistics.fmean(len(reasons) > 0 for reasons in slowdowns)
+        corrected_before, uncorrected_before = self._earlier_errors
+        corrected, uncorrected = sensors.ecc_errors()
         pending, failed = sensors.row_remaps()
         return GpuHealth(
             uuid=self._uuid,
             driver=sensors.driver(),
-            clock_mhz=_median(one.clock_mhz for one in readings),
+            clock_mhz=_median(reading.clock_mhz for reading in readings),
             max_clock_mhz=sensors.max_clock_mhz(),
-            memory_clock_mhz=_median(one.memory_clock_mhz for one in readings),
+            memory_clock_mhz=_median(reading.memory_clock_mhz for reading in readings),
             power_limit_watts=sensors.power_limit_watts(),
-            throttled=(share or 0) > THROTTLED_ABOVE,
-            throttled_share=share,
-            throttle_reasons=sorted({reason for reasons in slowdowns for reason in reasons}),
-            corrected_ecc_errors=corrected,
-            uncorrected_ecc_errors=uncorrected,
+            throttled=(throttled_share or 0) > THROTTLED_ABOVE,
+            throttled_share=throttled_share,
+            throttle_reasons=sorted(set().union(*slowdowns)),
+            corrected_ecc_errors=_increase(corrected_before, corrected),
+            uncorrected_ecc_errors=_increase(uncorrected_before, uncorrected),
             ecc_enabled=sensors.ecc_enabled(),
-            earlier_uncorrected_ecc_errors=self._earlier_errors[1],
+            earlier_uncorrected_ecc_errors=uncorrected_before,
             row_remap_pending=pending,
             row_remap_failed=failed,
             # An idle link may be narrowed to save power.
-            pcie_width=max(filter(None, (one.pcie_width for one in readings)), default=None),
+            pcie_width=_highest(reading.pcie_width for reading in readings),
             max_pcie_width=sensors.max_pcie_width(),
-            max_temperature=max(filter(None, (one.temperature for one in readings)), default=None),
+            max_temperature=_highest(reading.temperature for reading in readings),
             unread=sensors.trouble,
         )
 
     def _read(self) -> None:
-        own = self._sensors
-        clocks = own.clock_mhz(), own.memory_clock_mhz()
-        self._readings.append(
-            _Reading(own.watts(), *clocks, own.slowdowns(), own.pcie_width(), own.temperature())
+        sensors = self._sensors
+        reading = _Reading(
+            watts=sensors.watts(),
+            clock_mhz=sensors.clock_mhz(),
+            memory_clock_mhz=sensors.memory_clock_mhz(),
+            slowdowns=sensors.slowdowns(),
+            pcie_width=sensors.pcie_width(),
+            temperature=sensors.temperature(),
         )
+        self._readings.append(reading)
+
+    def _mean_of_power_readings(self) -> float | None:
+        watts = [reading.watts for reading in self._readings if reading.watts]
+        return statistics.fmean(watts) if watts else None
+
+
+def _increase(before: int | None, after: int | None) -> int | None:
+    if before is None or after is None:
+        return None
+    return max(0, after - before)
+
+
+def _highest(values: Iterable[int | None]) -> int | None:
+    known = [value for value in values if value]
+    return max(known, default=None)
 
 
 def _median(values: Iterable[int | None]) -> float | None:

@@ -10,25 +10,25 @@ SYSTEM_ROOT = Path("/")
 
 
 def cpu_quota(root: Path = SYSTEM_ROOT) -> float | None:
-    """The tightest quota, in CPUs."""
+    """Return the tightest quota, in CPUs."""
     return _least("cpu", _read_quota, root)
 
 
 def memory_left(root: Path = SYSTEM_ROOT) -> float | None:
-    """Bytes left under the tightest memory limit."""
+    """Return the bytes that are left under the tightest memory limit."""
     return _least("memory", _read_memory_left, root)
 
 
 def throttling(root: Path = SYSTEM_ROOT) -> dict[Path, tuple[int, int]]:
-    """For each group: the scheduler periods in which it ran out of quota, and all its periods."""
-    found = {}
+    """Return, for each cgroup, the periods in which it ran out of quota, and all its periods."""
+    periods = {}
     for folder in _folders("cpu", root):
         try:
             counters = _read_counters(folder / "cpu.stat")
-            found[folder] = counters["nr_throttled"], counters["nr_periods"]
+            periods[folder] = counters["nr_throttled"], counters["nr_periods"]
         except (OSError, ValueError, KeyError):
             continue
-    return found
+    return periods
 
 
 def _least(controller: str, read: Callable[[Path], float | None], root: Path) -> float | None:
@@ -44,21 +44,35 @@ def _least(controller: str, read: Callable[[Path], float | None], root: Path) ->
 
 
 def _folders(controller: str, root: Path) -> Iterator[Path]:
-    """A container's mount starts at its own group, so the deeper folders may not exist."""
+    """Yield the folders of this process's cgroups, and of their ancestors.
+
+    A container's mount starts at its own group, so the deeper folders may not exist.
+    """
+    for controllers, group in _memberships(root):
+        if not controllers:  # Version 2 has one hierarchy for all controllers.
+            mounts = {""}
+        elif controller in controllers.split(","):
+            mounts = {controllers, controller}
+        else:
+            continue
+        for mount in mounts:
+            for folder in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / mount / folder
+
+
+def _memberships(root: Path) -> list[tuple[str, PurePosixPath]]:
+    """Return the controllers and the path of each cgroup that this process is in."""
+    memberships = []
     try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-        memberships = [(names, path) for _, names, path in (line.split(":", 2) for line in lines)]
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            memberships.append((controllers, PurePosixPath(path.lstrip("/"))))
     except FileNotFoundError:
-        return
+        return []
     except (OSError, ValueError) as error:
         log.warning("ignoring cgroups, as /proc/self/cgroup cannot be read: %s", error)
-        return
-    for names, path in memberships:
-        if names and controller not in names.split(","):
-            continue
-        group = PurePosixPath(path.lstrip("/"))
-        for mount in {names, controller} if names else {""}:
-            yield from (root / "sys/fs/cgroup" / mount / part for part in (group, *group.parents))
+        return []
+    return memberships
 
 
 def _read_quota(folder: Path) -> float | None:
@@ -71,15 +85,24 @@ def _read_quota(folder: Path) -> float | None:
 
 
 def _read_memory_left(folder: Path) -> float | None:
-    v2 = (folder / "memory.max").exists()
-    limit = (folder / ("memory.max" if v2 else "memory.limit_in_bytes")).read_text().strip()
+    if (folder / "memory.max").exists():  # Version 2.
+        limit_file = "memory.max"
+        usage_counter = "anon"
+    else:
+        limit_file = "memory.limit_in_bytes"
+        usage_counter = "total_rss"
+    limit = (folder / limit_file).read_text().strip()
     if limit == "max":
         return None
     # The page cache counts as usage but gives way, so only anonymous memory is taken off.
     stat = folder / "memory.stat"
     counters = _read_counters(stat) if stat.exists() else {}
-    return int(limit) - counters.get("anon" if v2 else "total_rss", 0)
+    return int(limit) - counters.get(usage_counter, 0)
 
 
 def _read_counters(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
+    counters = {}
+    for line in path.read_text().splitlines():
+        name, value = line.split()
+        counters[name] = int(value)
+    return counters

@@ -19,7 +19,7 @@ TUNING_VARIABLES = (
 
 
 def host_name() -> str:
-    """Under Slurm, the name by which Slurm knows this node."""
+    """Return this node's name. Under Slurm, it is the name that Slurm uses."""
     return os.environ.get("SLURMD_NODENAME") or platform.node()
 
 
@@ -37,13 +37,13 @@ def describe_machine(accelerator: str | None = None) -> Machine:
 
 
 def installed_versions() -> dict[str, str]:
-    found = {"ppo_atari": __version__, "python": platform.python_version()}
+    versions = {"ppo_atari": __version__, "python": platform.python_version()}
     for name in ("torch", "envpool", "numpy", "voir"):
         try:
-            found[name] = importlib.metadata.version(name)
+            versions[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
-            found[name] = "unknown"
-    return found
+            versions[name] = "unknown"
+    return versions
 
 
 def slurm_job() -> str | None:
@@ -51,13 +51,16 @@ def slurm_job() -> str | None:
 
 
 def variables_to_store(names: Iterable[str]) -> dict[str, str | None]:
-    """With a value only for those that tune a library. Any other may be a secret."""
-    return {
-        name: os.environ.get(name) if name.startswith(TUNING_VARIABLES) else None for name in names
-    }
+    """Return these variables, with values only if they tune a library. Others may be secrets."""
+    variables: dict[str, str | None] = {}
+    for name in names:
+        is_tuning = name.startswith(TUNING_VARIABLES)
+        variables[name] = os.environ.get(name) if is_tuning else None
+    return variables
 
 
 def _cpu_model() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()

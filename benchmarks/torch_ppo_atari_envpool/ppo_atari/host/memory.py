@@ -1,6 +1,5 @@
-"""A run's memory: whether its rollout fits, and keeping what it has freed."""
+"""Checking that a run fits in memory, before it starts."""
 
-import ctypes
 from pathlib import Path
 
 import psutil
@@ -21,8 +20,14 @@ def check_fits(
     device_free: int | None,
     root: Path = SYSTEM_ROOT,
 ) -> None:
-    """`device_free` is None where the engine works in the host's memory."""
-    on_host = batch.envs * EMULATOR_BYTES + (engine_bytes if device_free is None else 0)
+    """Refuse a batch that needs more memory than is free.
+
+    `device_free` is None where the engine works in the host's memory.
+    """
+    process_bytes = batch.envs * EMULATOR_BYTES
+    if device_free is None:
+        process_bytes += engine_bytes
+    host_bytes = process_bytes * processes
 
     def check(needed: float, free: float | None, where: str) -> None:
         if free is not None and needed > free:
@@ -33,22 +38,8 @@ def check_fits(
             )
 
     shared = f", for {processes} processes," if processes > 1 else ""
-    check(on_host * processes, psutil.virtual_memory().available, f"the host{shared}")
-    check(on_host * processes, memory_left(root), f"the cgroup{shared}")
+    check(host_bytes, psutil.virtual_memory().available, f"the host{shared}")
+    check(host_bytes, memory_left(root), f"the cgroup{shared}")
     check(engine_bytes, device_free, "the device")
     if batch.envs > MAX_ENVS:
         raise Refused(f"--num-envs {batch.envs}: give at most {MAX_ENVS:,} for each process")
-
-
-# Tells glibc to keep freed memory, so that each minibatch doesn't fault its pages in again.
-
-
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
-_MEGABYTE = 1 << 20
-
-
-def keep_freed_memory() -> None:
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_MMAP_THRESHOLD, 32 * _MEGABYTE)
-        mallopt(_TRIM_THRESHOLD, 512 * _MEGABYTE)
-        mallopt(_TOP_PAD, 64 * _MEGABYTE)

@@ -23,12 +23,11 @@ _TROUBLES = {
 
 class Sensors:
     def __init__(self, uuid: str) -> None:
-        """By UUID, because NVML numbers the GPUs in another way than CUDA does."""
+        """Find the GPU by its UUID, because NVML and CUDA number the GPUs differently."""
         self.trouble: str | None = None
+        # nvmlInit returns None when it succeeds.
         self._is_open = self._call("nvmlInit", default=False) is None
-        bare = uuid.removeprefix("GPU-").removeprefix("MIG-")  # torch leaves out the prefix.
-        handles = (self._call("nvmlDeviceGetHandleByUUID", x + bare) for x in ("GPU-", "MIG-"))
-        self._handle = next((x for x in handles if x is not None), None) if self._is_open else None
+        self._handle = self._find_handle(uuid) if self._is_open else None
 
     def close(self) -> None:
         if self._is_open:
@@ -51,14 +50,17 @@ class Sensors:
         return None if modes is None else bool(modes[0])
 
     def row_remaps(self) -> tuple[bool | None, bool | None]:
-        """Whether one is pending, and whether one has failed. Before Ampere, pages are retired."""
-        if rows := self._read("RemappedRows"):
-            return bool(rows[2]), bool(rows[3])
-        pages = self._read("RetiredPagesPendingStatus")
-        return None if pages is None else bool(pages), None
+        """Return whether a remapping of memory rows is pending, and whether one has failed."""
+        remaps = self._read("RemappedRows")
+        if remaps:
+            return bool(remaps[2]), bool(remaps[3])
+        pending = self._read("RetiredPagesPendingStatus")  # Before Ampere, pages are retired.
+        if pending is None:
+            return None, None
+        return bool(pending), None
 
     def joules(self) -> float | None:
-        """Since the driver was loaded. Volta and later have this counter."""
+        """Return the energy used since the driver was loaded. Volta and later count it."""
         return _from_milli(self._read("TotalEnergyConsumption"))
 
     def watts(self) -> float | None:
@@ -80,14 +82,24 @@ class Sensors:
         bits = self._read("CurrentClocksEventReasons")
         if bits is None:  # Its name in older drivers.
             bits = self._read("CurrentClocksThrottleReasons")
-        return None if bits is None else [name for name, bit in _SLOWDOWNS.items() if bits & bit]
+        if bits is None:
+            return None
+        return [name for name, bit in _SLOWDOWNS.items() if bits & bit]
 
     def ecc_errors(self) -> tuple[int | None, int | None]:
-        """The corrected and the uncorrected ones, since the driver was loaded."""
+        """Return the corrected and the uncorrected errors since the driver was loaded."""
         return (
             self._ecc_errors(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
             self._ecc_errors(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
         )
+
+    def _find_handle(self, uuid: str) -> Any:
+        bare_uuid = uuid.removeprefix("GPU-").removeprefix("MIG-")
+        for prefix in ("GPU-", "MIG-"):  # torch leaves out the prefix, so try both.
+            handle = self._call("nvmlDeviceGetHandleByUUID", prefix + bare_uuid)
+            if handle is not None:
+                return handle
+        return None
 
     def _ecc_errors(self, error_type: int) -> int | None:
         return self._read("TotalEccErrors", error_type, pynvml.NVML_VOLATILE_ECC)
@@ -98,9 +110,12 @@ class Sensors:
         return self._call(f"nvmlDeviceGet{name}", self._handle, *arguments)
 
     def _call(self, name: str, *arguments: Any, default: Any = None) -> Any:
+        """Call an NVML function. Return `default` if it fails, or if pynvml lacks it."""
         function = getattr(pynvml, name, None)
+        if function is None:
+            return default
         try:
-            return function(*arguments) if function else default
+            return function(*arguments)
         except pynvml.NVMLError as error:
             self.trouble = self.trouble or _TROUBLES.get(error.value)
             return default

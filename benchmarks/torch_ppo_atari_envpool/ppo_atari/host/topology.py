@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Distances = Mapping[int, int]
-"""From one GPU to each NUMA node, as far as the system tells."""
+"""The distance from one GPU to each NUMA node, as far as the system tells."""
 
 
 @dataclass(frozen=True, order=True)
@@ -20,11 +20,10 @@ class Cpu:
 
 def read_cpus(ids: Iterable[int], root: Path) -> list[Cpu]:
     system = root / "sys/devices/system"
-    node_of = {
-        cpu: int(folder.name.removeprefix("node"))
-        for folder in system.glob("node/node[0-9]*")
-        for cpu in read_kernel_list(folder / "cpulist")
-    }
+    node_of = {}
+    for folder in system.glob("node/node[0-9]*"):
+        for cpu in read_kernel_list(folder / "cpulist"):
+            node_of[cpu] = _node_number(folder)
     cpus = []
     for cpu in ids:
         threads = read_kernel_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -36,53 +35,75 @@ def distances_from(node: int | None, root: Path) -> Distances:
     if node is None:
         return {}
     folder = root / "sys/devices/system/node"
-    nodes = sorted(int(one.name.removeprefix("node")) for one in folder.glob("node[0-9]*"))
+    nodes = sorted(_node_number(path) for path in folder.glob("node[0-9]*"))
     try:
-        return dict(
-            zip(nodes, map(int, (folder / f"node{node}/distance").read_text().split()), strict=True)
-        )
+        words = (folder / f"node{node}/distance").read_text().split()
+        distances = [int(word) for word in words]
+        return dict(zip(nodes, distances, strict=True))
     except (OSError, ValueError):
         return {node: 0}
 
 
+def _node_number(folder: Path) -> int:
+    return int(folder.name.removeprefix("node"))
+
+
 def cut(cpus: Sequence[Cpu], gpus: Sequence[Distances]) -> list[list[int]]:
-    """One slice for each GPU: equal, disjoint, of whole cores and as near to the GPU as possible.
+    """Return each GPU's share of the CPUs: equal, disjoint, of whole cores, and near to the GPU.
 
     With fewer CPUs than GPUs, each gets one CPU and they share.
     """
-    threads = Counter(cpu.core for cpu in cpus)
-    free = sorted(cpus, key=lambda cpu: (cpu.node, -threads[cpu.core], cpu))
-    size = len(free) // len(gpus)
-    if size == 0:
+    threads_in_core = Counter(cpu.core for cpu in cpus)
+    free = sorted(cpus, key=lambda cpu: (cpu.node, -threads_in_core[cpu.core], cpu))
+    share_size = len(free) // len(gpus)
+    if share_size == 0:
         return [[free[index % len(free)].id] for index in range(len(gpus))]
-    width = max(threads.values())
-    unit = width if size >= width and min(threads.values()) == width else 1
-    size -= size % unit
-    if size == 1:  # Nobody shares a core while another core is idle.
+
+    # CPUs are given out in whole cores, if all cores are alike and a share can hold one.
+    core_size = max(threads_in_core.values())
+    cores_are_alike = min(threads_in_core.values()) == core_size
+    unit = core_size if cores_are_alike and share_size >= core_size else 1
+    share_size -= share_size % unit
+    if share_size == 1:  # Nobody shares a core while another core is idle.
         free.sort(key=lambda cpu: cpu.id != cpu.core)
 
-    slices: list[list[Cpu]] = [[] for _ in gpus]
+    shares: list[list[Cpu]] = [[] for _ in gpus]
 
-    def give(taken: list[Cpu], offered: list[Cpu]) -> None:
-        for cpu in offered[: size - len(taken)]:
-            taken.append(cpu)
+    def fill(share: list[Cpu], offered: list[Cpu]) -> None:
+        room = share_size - len(share)
+        for cpu in offered[:room]:
+            share.append(cpu)
             free.remove(cpu)
 
     # GPUs that are equally near to a node get equal parts of it, so that their rates compare.
-    for distance, node in sorted({(far, node) for gpu in gpus for node, far in gpu.items()}):
-        claims = [own for own, gpu in zip(slices, gpus, strict=True) if gpu.get(node) == distance]
-        for served, taken in enumerate(sorted(claims, key=len, reverse=True)):
+    for node, claimants in _claims_on_nodes(gpus):
+        fullest_first = sorted((shares[gpu] for gpu in claimants), key=len, reverse=True)
+        for served, share in enumerate(fullest_first):
             on_node = [cpu for cpu in free if cpu.node == node]
-            give(taken, on_node[: unit * math.ceil(len(on_node) / unit / (len(claims) - served))])
-    for taken in slices:
-        give(taken, free)
-    return [sorted(cpu.id for cpu in taken) for taken in slices]
+            waiting = len(claimants) - served
+            units_each = math.ceil(len(on_node) / unit / waiting)
+            fill(share, on_node[: unit * units_each])
+    for share in shares:
+        fill(share, free)
+    return [sorted(cpu.id for cpu in share) for share in shares]
+
+
+def _claims_on_nodes(gpus: Sequence[Distances]) -> list[tuple[int, list[int]]]:
+    """Return each node with the GPUs that are equally far from it, by increasing distance."""
+    claimants: dict[tuple[int, int], list[int]] = {}
+    for gpu, distances in enumerate(gpus):
+        for node, distance in distances.items():
+            claimants.setdefault((distance, node), []).append(gpu)
+    return [(node, claimants[distance, node]) for distance, node in sorted(claimants)]
 
 
 def read_kernel_list(path: Path) -> list[int]:
-    """A list in the kernel's form, such as 0-3,8. Empty if the system doesn't tell."""
+    """Read a list in the kernel's form, such as 0-3,8. It is empty if the system does not tell."""
+    numbers: list[int] = []
     try:
-        spans = [part.split("-") for part in path.read_text().strip().split(",")]
-        return [index for span in spans for index in range(int(span[0]), int(span[-1]) + 1)]
+        for span in path.read_text().strip().split(","):
+            ends = span.split("-")
+            numbers.extend(range(int(ends[0]), int(ends[-1]) + 1))
+        return numbers
     except (OSError, ValueError):
         return []

@@ -20,7 +20,7 @@ TORCH_ADVICE = (
 
 
 def choose(config: RunConfig, launcher: LauncherInfo) -> torch.device:
-    """Never falls back to the CPU when a GPU was asked for or assigned."""
+    """Return the run's device. It is never the CPU when a GPU was asked for or assigned."""
     device = _find(config.asked_device, launcher)
     if config.cudagraphs and not has_graphs(device):
         raise Refused(f"--cudagraphs needs CUDA, and the device is {device}: drop it")
@@ -41,12 +41,14 @@ def _find(asked: str | None, launcher: LauncherInfo) -> torch.device:
         raise Refused(f"--device {asked!r}: give a name such as cpu, cuda or cuda:1 (also on ROCm)")
     if accelerator is None or kind not in ("", accelerator.type):
         wanted = f"--device {asked} was given" if asked else "this process was assigned a GPU"
-        found = f"only {accelerator.type}" if accelerator else f"no accelerator{_cuda_versions()}"
-        raise Refused(f"{wanted}, but torch {torch.__version__} sees {found}: {TORCH_ADVICE}")
+        seen = f"only {accelerator.type}" if accelerator else f"no accelerator{_cuda_versions()}"
+        raise Refused(f"{wanted}, but torch {torch.__version__} sees {seen}: {TORCH_ADVICE}")
     count = torch.accelerator.device_count()
-    if not index:
+    if index:
+        number = int(index)
+    else:
         _refuse_part_of_a_node(launcher, count)
-    number = int(index) if index else _own_number(launcher, count)
+        number = _assigned_number(launcher, count)
     if number >= count:
         raise Refused(
             f"--device {accelerator.type}:{number}: torch sees {count} device(s); "
@@ -55,15 +57,16 @@ def _find(asked: str | None, launcher: LauncherInfo) -> torch.device:
     return torch.device(accelerator.type, number)
 
 
-def _own_number(launcher: LauncherInfo, count: int) -> int:
+def _assigned_number(launcher: LauncherInfo, count: int) -> int:
     if launcher.world_size > 1:  # Slurm can give each rank one GPU, which all then know as 0.
         return launcher.local_rank if count > 1 else 0
     return 0 if launcher.gpu_assigned else launcher.local_index
 
 
 def _refuse_part_of_a_node(launcher: LauncherInfo, count: int) -> None:
-    """Its figure would stand under the whole node's name."""
-    if (usable := launcher.listed_gpus or count) < launcher.slurm_gpus:
+    """Refuse to measure only some of a node's GPUs, since the rate would stand for all of them."""
+    usable = launcher.listed_gpus or count
+    if usable < launcher.slurm_gpus:
         who = "voir lists" if launcher.listed_gpus else "torch sees"
         raise Refused(
             f"Slurm assigned {launcher.slurm_gpus} GPUs, but {who} only {usable}: check the "
@@ -82,7 +85,7 @@ def _refuse_part_of_a_node(launcher: LauncherInfo, count: int) -> None:
 
 
 def _cuda_versions() -> str:
-    """A driver that is too old for torch looks to it like no GPU at all."""
+    """Name torch's CUDA version and the driver's. To torch, too old a driver looks like no GPU."""
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
@@ -113,12 +116,12 @@ def synchronize(device: torch.device) -> None:
 
 
 def beside_other_work(device: torch.device) -> AbstractContextManager[Any]:
-    """What is launched inside does not wait for earlier work, such as a stuck collective."""
+    """Return a context whose work does not wait for earlier work, such as a stuck collective."""
     return torch.Stream(device) if is_accelerator(device) else nullcontext()
 
 
 def pinned_buffer(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Host memory to and from which an accelerator copies without blocking."""
+    """Return host memory to and from which an accelerator copies without blocking."""
     return torch.zeros(shape, dtype=dtype, pin_memory=True)
 
 
@@ -126,7 +129,8 @@ class DeviceSpan:
     """Times the work that is launched inside `with`, on the accelerator's own clock."""
 
     def __init__(self, device: torch.device) -> None:
-        self._start, self._end = (torch.Event(device, enable_timing=True) for _ in range(2))
+        self._start = torch.Event(device, enable_timing=True)
+        self._end = torch.Event(device, enable_timing=True)
 
     def __enter__(self) -> None:
         self._start.record()
@@ -138,33 +142,38 @@ class DeviceSpan:
         return self._end.query()
 
     def wait(self) -> float:
-        """Waits until that work is done, and returns its seconds."""
+        """Wait until the work is done, and return its seconds."""
         self._end.synchronize()
         return self._start.elapsed_time(self._end) / 1000
 
 
 def identity(device: torch.device) -> tuple[str, ...] | None:
-    """What no other accelerator has, whatever number a process knows it by. None if unknown."""
+    """Return the host and the ids that tell this accelerator from all others, if it has any."""
     if not is_accelerator(device):
         return None
     properties = _properties(device)
     names = ("uuid", "pci_domain_id", "pci_bus_id", "pci_device_id")
-    found = [str(getattr(properties, name)) for name in names if hasattr(properties, name)]
-    return (platform.node(), *found) if found else None
+    ids = [str(getattr(properties, name)) for name in names if hasattr(properties, name)]
+    if not ids:
+        return None
+    return (platform.node(), *ids)
 
 
 def uuid_of(device: torch.device) -> str | None:
-    uuid = getattr(_properties(device), "uuid", None) if is_accelerator(device) else None
+    if not is_accelerator(device):
+        return None
+    uuid = getattr(_properties(device), "uuid", None)
     return None if uuid is None else str(uuid)
 
 
 def free_memory(device: torch.device) -> int | None:
-    """None where the device's memory is the host's."""
+    """Return the device's free bytes, or None where its memory is the host's."""
     if not is_accelerator(device) or device.type == "mps":
         return None
     if getattr(_properties(device), "is_integrated", False):
         return None  # Its driver would count the page cache as used.
-    return int(torch.get_device_module(device).mem_get_info(device)[0])
+    free_bytes, _ = torch.get_device_module(device).mem_get_info(device)
+    return int(free_bytes)
 
 
 def _properties(device: torch.device) -> Any:
@@ -182,8 +191,9 @@ def convolution_precision(device: torch.device, asked: str) -> str:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    if release := getattr(torch.get_device_module(device), "empty_cache", None):
-        release()
+    empty_cache = getattr(torch.get_device_module(device), "empty_cache", None)
+    if empty_cache:
+        empty_cache()
 
 
 def name_of(device: torch.device) -> str | None:

@@ -20,22 +20,28 @@ _ANY_PORT = 9
 
 
 def only_loopback() -> AbstractContextManager[None]:
-    """For ranks on one node. Their ports take no password, so the network must not reach them."""
-    return _variables_set(dict.fromkeys((VARIABLE, "NCCL_SOCKET_IFNAME"), "lo"))
+    """Keep the ranks of one node off the network, since their ports take no password."""
+    return _variables_set({VARIABLE: "lo", "NCCL_SOCKET_IFNAME": "lo"})
 
 
 @contextmanager
 def reachable_interface(store: dist.Store, rank: int, world_size: int) -> Iterator[None]:
-    """Every rank enters this. The user's own choice stands, and so does a usable host name."""
-    own = _address_towards(os.environ.get("MASTER_ADDR", LOOPBACK))
-    store.set(_KEY.format(rank), own)
+    """Make gloo use an interface that the other nodes can reach. Every rank must enter this.
+
+    Nothing changes if the user has chosen an interface, or if the host's name is usable.
+    """
+    address = _address_towards(os.environ.get("MASTER_ADDR", LOOPBACK))
+    store.set(_KEY.format(rank), address)
     if os.environ.get(VARIABLE) or not _is_loopback(_address_towards(socket.gethostname())):
         yield
         return
-    if _is_loopback(own):  # This is the first node, so it looks towards one of the others.
-        others = (store.get(_KEY.format(other)).decode() for other in range(world_size))
-        own = next((_address_towards(other) for other in others if not _is_loopback(other)), own)
-    name = _interface_with(own)
+    if _is_loopback(address):  # This is the first node, so it looks towards one of the others.
+        for other_rank in range(world_size):
+            other_address = store.get(_KEY.format(other_rank)).decode()
+            if not _is_loopback(other_address):
+                address = _address_towards(other_address)
+                break
+    name = _interface_with(address)
     with _variables_set({VARIABLE: name} if name else {}):
         yield
 
@@ -53,11 +59,10 @@ def _variables_set(values: dict[str, str]) -> Iterator[None]:
 
 
 def _address_towards(host: str) -> str:
-    """Ours, on the route to that host. Connecting a datagram socket sends nothing."""
+    """Return our address on the route to a host. Connecting a datagram socket sends nothing."""
     with suppress(OSError, UnicodeError):
-        for family, kind, _, _, address in socket.getaddrinfo(
-            host, _ANY_PORT, type=socket.SOCK_DGRAM
-        ):
+        candidates = socket.getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM)
+        for family, kind, _, _, address in candidates:
             with suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(address)
                 return str(probe.getsockname()[0])
@@ -69,5 +74,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface_with(address: str) -> str | None:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if any(x.address == address for x in own)), None)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None

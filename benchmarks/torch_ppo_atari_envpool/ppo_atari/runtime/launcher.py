@@ -14,9 +14,11 @@ log = logging.getLogger(__name__)
 
 def read_launcher(environ: Mapping[str, str] = os.environ) -> LauncherInfo:
     try:
-        told = decoded(environ.get(VARIABLE, "{}"))
-        told["slurm_gpus"] = told.get("slurm_gpus") or slurm_gpus(environ)
-        return LauncherInfo(**told | _from_torchrun(environ))
+        fields = decoded(environ.get(VARIABLE, "{}"))
+        if not fields.get("slurm_gpus"):
+            fields["slurm_gpus"] = slurm_gpus(environ)
+        fields.update(_from_torchrun(environ))
+        return LauncherInfo(**fields)
     except Refused:
         raise
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -27,25 +29,20 @@ def read_launcher(environ: Mapping[str, str] = os.environ) -> LauncherInfo:
 
 
 def _from_torchrun(environ: Mapping[str, str]) -> dict[str, Any]:
-    if int(environ.get("WORLD_SIZE", 1)) == 1:
+    """Return the fields of a LauncherInfo that torchrun, srun or mpirun sets for a rank."""
+    world_size = int(environ.get("WORLD_SIZE", 1))
+    if world_size == 1:
         return {}
-    # A batch script has SLURM_PROCID too, and is one process.
-    of_srun = ["SLURM_PROCID"] if step_kind(environ) == "srun" else []
-    names = ("RANK", "OMPI_COMM_WORLD_RANK", *of_srun)
-    if (rank := next((environ[name] for name in names if name in environ), None)) is None:
-        raise Refused(
-            f"WORLD_SIZE is {environ['WORLD_SIZE']}, and this process has no RANK: start the ranks "
-            "with srun, mpirun or torchrun, or unset WORLD_SIZE"
-        )
+    rank = _global_rank(environ)
     local_rank, local_size = _place_on_node(environ)
     visible = environ.get("CUDA_VISIBLE_DEVICES", environ.get("ROCR_VISIBLE_DEVICES", ""))
     devices = visible.split(",")[:local_size]
     if not visible or len(devices) < local_size:
         devices = [str(index) for index in range(local_size)]
     return {
-        "rank": int(rank),
+        "rank": rank,
         "local_rank": local_rank,
-        "world_size": int(environ["WORLD_SIZE"]),
+        "world_size": world_size,
         "device": None,
         "devices": devices,
         "meeting": None,
@@ -53,13 +50,29 @@ def _from_torchrun(environ: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _place_on_node(environ: Mapping[str, str]) -> tuple[int, int]:
-    """Its local rank, and the ranks on this node. srun and mpirun set neither as torchrun does."""
-    rank, size = (
-        environ.get("OMPI_COMM_WORLD_LOCAL_RANK"),
-        environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"),
+def _global_rank(environ: Mapping[str, str]) -> int:
+    variables = ["RANK", "OMPI_COMM_WORLD_RANK"]
+    if step_kind(environ) == "srun":  # A batch script has SLURM_PROCID too, and is one process.
+        variables.append("SLURM_PROCID")
+    for variable in variables:
+        if variable in environ:
+            return int(environ[variable])
+    raise Refused(
+        f"WORLD_SIZE is {environ['WORLD_SIZE']}, and this process has no RANK: start the ranks "
+        "with srun, mpirun or torchrun, or unset WORLD_SIZE"
     )
+
+
+def _place_on_node(environ: Mapping[str, str]) -> tuple[int, int]:
+    """Return this process's local rank, and the number of ranks on this node.
+
+    torchrun's variables come first, then mpirun's, and then srun's.
+    """
+    rank = environ.get("OMPI_COMM_WORLD_LOCAL_RANK")
+    size = environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
     if size is None and step_kind(environ) == "srun":
-        rank, size = environ.get("SLURM_LOCALID"), str(tasks_on_node(environ))
+        rank = environ.get("SLURM_LOCALID")
+        size = str(tasks_on_node(environ))
     local_rank = int(environ.get("LOCAL_RANK", rank or 0))
-    return local_rank, max(int(environ.get("LOCAL_WORLD_SIZE", size or 1)), local_rank + 1)
+    local_size = int(environ.get("LOCAL_WORLD_SIZE", size or 1))
+    return local_rank, max(local_size, local_rank + 1)

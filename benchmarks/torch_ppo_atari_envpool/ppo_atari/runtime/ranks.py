@@ -45,21 +45,21 @@ class Ranks:
         return tensor
 
     def sum_gradient(self, parts: list[Tensor]) -> None:
-        """As `sum` for each part of an optimiser step's gradient, in one message.
+        """Add up each part of an optimiser step's gradient over the ranks, in one message.
 
         The time from one such call to the next sets how often the ranks vote.
         """
 
     def gather(self, value: T) -> list[T]:
-        """Each rank's value, in the order of the ranks."""
+        """Return each rank's value, in the order of the ranks."""
         return [value]
 
     def from_first(self, value: T) -> T:
-        """The first rank's value."""
+        """Return the first rank's value."""
         return value
 
     def take_seconds(self) -> float:
-        """Time spent communicating since the last call, the wait for late ranks included."""
+        """Return the time spent communicating since the last call, with waits for late ranks."""
         return 0.0
 
 
@@ -70,7 +70,8 @@ class RankGroup(Ranks):
         super().__init__(stop)
         self.count = dist.get_world_size()
         self.agreed_to_stop = False
-        self._watch, self._store = watch, store
+        self._watch = watch
+        self._store = store
         self._host_group = host_group
         self._next_poll = 0.0
         self._seconds = 0.0
@@ -93,7 +94,8 @@ class RankGroup(Ranks):
 
     def sum(self, tensor: Tensor) -> Tensor:
         on_device = is_accelerator(tensor.device)
-        with self._exchange(), self._timed_on(tensor.device) if on_device else self._timed():
+        timer = self._timed_on(tensor.device) if on_device else self._timed()
+        with self._exchange(), timer:
             if self._unvoted:
                 self._unvoted -= 1
             else:
@@ -108,7 +110,8 @@ class RankGroup(Ranks):
             self.sum(parts[0])
         else:
             joined = self.sum(torch.cat([part.flatten() for part in parts]))
-            for part, total in zip(parts, joined.split([p.numel() for p in parts]), strict=True):
+            totals = joined.split([part.numel() for part in parts])
+            for part, total in zip(parts, totals, strict=True):
                 part.copy_(total.view_as(part))
         self._step_seconds = self._last_sum_ended - step_started
 
@@ -130,7 +133,8 @@ class RankGroup(Ranks):
 
     def take_seconds(self) -> float:
         seconds = self._seconds + sum(span.wait() for span in self._device_spans)
-        self._seconds, self._device_spans = 0.0, []
+        self._seconds = 0.0
+        self._device_spans = []
         return seconds
 
     def stop_all(self, signal_number: int) -> None:
@@ -143,7 +147,7 @@ class RankGroup(Ranks):
             return
 
     def _vote(self, signal_number: int) -> int:
-        """Raises Interrupted if any rank votes to stop. Returns how many sums need no vote."""
+        """Raise Interrupted if any rank votes to stop. Return how many sums need no vote."""
         votes = torch.tensor([signal_number, self._step_seconds], dtype=torch.float64)
         dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._host_group)
         agreed, slowest_step = votes.tolist()
@@ -163,13 +167,14 @@ class RankGroup(Ranks):
 
     def _timed_on(self, device: torch.device) -> DeviceSpan:
         """The host runs ahead, so only the device's clock shows how long the device waited."""
-        self._device_spans.append(DeviceSpan(device))
-        return self._device_spans[-1]
+        span = DeviceSpan(device)
+        self._device_spans.append(span)
+        return span
 
 
 @contextmanager
 def exchange(stop: StopRequest, watch: WaitWatch, waiting_for: str) -> Iterator[None]:
-    """Around a call that blocks on other ranks."""
+    """Watch a call that blocks on other ranks, and explain its failure."""
     try:
         with watch.waiting_for(waiting_for):
             yield

@@ -23,14 +23,16 @@ from ppo_atari.util.threads import start_thread
 def join_ranks(
     launcher: LauncherInfo, device: torch.device, stop: StopRequest, timeout_seconds: float
 ) -> Iterator[Ranks]:
+    """Set up torch.distributed for the ranks of a run, and take it down afterwards."""
     if launcher.world_size == 1:
         yield Ranks(stop)
         return
     if dist.is_initialized():
         raise Refused("torch.distributed is already set up: leave init_process_group to ppo_atari")
     watch = WaitWatch(stop)
-    with watch.running(), only_loopback() if launcher.is_on_one_node else nullcontext():
-        group = _meet(launcher, device, stop, watch, timedelta(seconds=timeout_seconds))
+    interfaces = only_loopback() if launcher.is_on_one_node else nullcontext()
+    with watch.running(), interfaces:
+        group = _connect(launcher, device, stop, watch, timedelta(seconds=timeout_seconds))
         try:
             _refuse_a_shared_accelerator(group, device)
             yield group
@@ -46,19 +48,19 @@ def join_ranks(
         dist.destroy_process_group()
 
 
-def _meet(
+def _connect(
     launcher: LauncherInfo,
     device: torch.device,
     stop: StopRequest,
     watch: WaitWatch,
     timeout: timedelta,
 ) -> RankGroup:
-    others = (
+    waiting_for = (
         f"all {launcher.world_size} ranks to meet at {os.environ.get('MASTER_ADDR')}:"
         f"{os.environ.get('MASTER_PORT')} (this is rank {launcher.rank}, and --peer-timeout is "
         f"{timeout.total_seconds():g})"
     )
-    with exchange(stop, watch, others):
+    with exchange(stop, watch, waiting_for):
         try:
             store = _open_store(launcher, timeout)
         except (KeyError, ValueError) as error:
@@ -66,36 +68,44 @@ def _meet(
                 f"WORLD_SIZE={launcher.world_size}: start with torchrun ({error})"
             ) from None
         backend = dist.get_default_backend_for_device(device)
-        rank, world_size = launcher.rank, launcher.world_size
+        rank = launcher.rank
+        world_size = launcher.world_size
         with reachable_interface(store, rank, world_size):
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=world_size, timeout=timeout
             )
-            host_group = (
-                None if backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
-            )
+            host_group = None  # The default group serves, if it is gloo's.
+            if backend != "gloo":
+                host_group = dist.new_group(backend="gloo", timeout=timeout)
     return RankGroup(stop, watch, store, host_group)
 
 
 def _open_store(launcher: LauncherInfo, timeout: timedelta) -> dist.Store:
     if not launcher.is_on_one_node or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return next(dist.rendezvous("env://", launcher.rank, launcher.world_size, timeout=timeout))[
-            0
-        ]
-    port, is_first = int(os.environ["MASTER_PORT"]), launcher.rank == 0
-    # Left to itself the store listens on every interface, whatever address it is given.
-    listener = socket.create_server((LOOPBACK, port)).detach() if is_first else None
+        rendezvous = dist.rendezvous("env://", launcher.rank, launcher.world_size, timeout=timeout)
+        store, _, _ = next(rendezvous)
+        return store
+    port = int(os.environ["MASTER_PORT"])
+    is_first = launcher.rank == 0
+    listener = None
+    if is_first:  # Left to itself the store listens on every interface, whatever address it gets.
+        listener = socket.create_server((LOOPBACK, port)).detach()
     return dist.TCPStore(
         LOOPBACK, port, launcher.world_size, is_first, timeout, master_listen_fd=listener
     )
 
 
 def _refuse_a_shared_accelerator(ranks: Ranks, device: torch.device) -> None:
-    """NCCL would fail at the first collective, when the envs have been built."""
-    users: dict[tuple[str, ...], int] = {}
-    for rank, (own, label) in enumerate(ranks.gather((identity(device), name_of(device)))):
-        if own and users.setdefault(own, rank) != rank:
+    """Refuse two ranks on one GPU now. NCCL would fail only after the envs had been built."""
+    gpus = ranks.gather((identity(device), name_of(device)))
+    rank_on: dict[tuple[str, ...], int] = {}
+    for rank, (gpu, model) in enumerate(gpus):
+        if gpu is None:
+            continue
+        if gpu in rank_on:
+            host = gpu[0]
             raise Refused(
-                f"ranks {users[own]} and {rank} would both use one GPU, the {label} of {own[0]}: "
+                f"ranks {rank_on[gpu]} and {rank} would both use one GPU, the {model} of {host}: "
                 "start one rank for each GPU, and give --device no number"
             )
+        rank_on[gpu] = rank

@@ -41,7 +41,7 @@ class SiblingLost(RunFailed):
 
 
 class Siblings:
-    """A process that has none."""
+    """The siblings of a process that runs alone, so there is nobody to wait for."""
 
     def wait_until_all_are_warm(self) -> None:
         """Wait until all have warmed up."""
@@ -50,13 +50,18 @@ class Siblings:
         """Keep this process's load up until all have their rates."""
 
 
-class _Meeting(Siblings):
+class _Barrier(Siblings):
+    """Siblings that wait for each other through the files in a shared folder."""
+
     def __init__(self, launcher: LauncherInfo, stop: StopRequest, timeout: float) -> None:
         folder = Path(launcher.meeting or "")
         make_folder(folder, "the run folder")
-        self._others = {device: folder / f"{n}.json" for n, device in enumerate(launcher.devices)}
-        self._mine = self._others.pop(launcher.devices[launcher.local_index])
-        self._stop, self._timeout = stop, timeout
+        files = {device: folder / f"{index}.json" for index, device in enumerate(launcher.devices)}
+        our_device = launcher.devices[launcher.local_index]
+        self._our_file = files.pop(our_device)
+        self._sibling_files = files
+        self._stop = stop
+        self._timeout = timeout
         self._signs_of_life: dict[str, tuple[int, int]] = {}
         self._last_heard: dict[str, float] = {}
         self._last_arrival = time.monotonic()
@@ -82,27 +87,34 @@ class _Meeting(Siblings):
 
     def announce(self, signal_number: int = 0) -> None:
         state = {"pid": psutil.Process().pid, "stage": self._stage, "signal": signal_number}
-        write_json(self._mine, state, durable=False)
+        write_json(self._our_file, state, durable=False)
 
     def watch(self) -> None:
-        with writing(self._mine):
-            self._mine.touch()
-        news = {device: _read(path) for device, path in self._others.items()}
-        for device, (state, touched) in news.items():
+        """Show that this process is alive, and raise if a sibling has stopped or stalled."""
+        with writing(self._our_file):
+            self._our_file.touch()
+        states = {}
+        for device, path in self._sibling_files.items():
+            state, touched_at = _read(path)
+            states[device] = state
             if state:
-                self._note_life(device, (touched, _cpu_seconds_while_starting(state)))
-        for device, (state, _) in news.items():
-            if state.get("signal"):
-                raise Interrupted(state["signal"])
-            if state and not is_running(state["pid"]):
-                raise SiblingLost(f"the process on device {device} has ended early: see its output")
-            # A launcher may start its processes one by one, however long that takes in all.
-            since = self._last_heard.get(device, self._last_arrival)
-            if time.monotonic() - since > self._timeout:
-                raise SiblingLost(
-                    f"the process on device {device} {'has stalled' if state else 'never arrived'}"
-                    f" (--peer-timeout {self._timeout:g}): see its output, or raise the timeout"
-                )
+                self._note_life(device, (touched_at, _cpu_seconds_while_starting(state)))
+        for device, state in states.items():
+            self._check_sibling(device, state)
+
+    def _check_sibling(self, device: str, state: dict[str, int]) -> None:
+        if state.get("signal"):
+            raise Interrupted(state["signal"])
+        if state and not is_running(state["pid"]):
+            raise SiblingLost(f"the process on device {device} has ended early: see its output")
+        # A launcher may start its processes one by one, however long that takes in all.
+        silent_since = self._last_heard.get(device, self._last_arrival)
+        if time.monotonic() - silent_since > self._timeout:
+            fault = "has stalled" if state else "never arrived"
+            raise SiblingLost(
+                f"the process on device {device} {fault} (--peer-timeout {self._timeout:g}): "
+                "see its output, or raise the timeout"
+            )
 
     def _note_life(self, device: str, signs: tuple[int, int]) -> None:
         if device not in self._signs_of_life:
@@ -114,9 +126,16 @@ class _Meeting(Siblings):
     def _reach(self, stage: Stage, meanwhile: Callable[[], None]) -> None:
         self._stage = stage
         self.announce()
-        while any(_read(path)[0].get("stage", 0) < stage for path in self._others.values()):
+        while not self._all_have_reached(stage):
             self._stop.check()
             meanwhile()
+
+    def _all_have_reached(self, stage: Stage) -> bool:
+        for path in self._sibling_files.values():
+            state, _ = _read(path)
+            if state.get("stage", Stage.STARTING) < stage:
+                return False
+        return True
 
 
 @contextlib.contextmanager
@@ -124,13 +143,13 @@ def join_siblings(launcher: LauncherInfo, stop: StopRequest, timeout: float) -> 
     if launcher.meeting is None or len(launcher.devices) < 2:
         yield Siblings()
         return
-    meeting = _Meeting(launcher, stop, timeout)
-    stop.watchers.append(meeting.watch)
+    barrier = _Barrier(launcher, stop, timeout)
+    stop.watchers.append(barrier.watch)
     try:
-        yield meeting
+        yield barrier
     except Interrupted as interruption:
         with contextlib.suppress(OSError):
-            meeting.announce(interruption.signal_number)
+            barrier.announce(interruption.signal_number)
         raise
 
 
@@ -166,9 +185,10 @@ def is_running(pid: int) -> bool:
 
 
 def _cpu_seconds_while_starting(state: dict[str, int]) -> int:
-    """A search for kernels, or compiling, can keep a sibling from its file for many minutes.
+    """Return the CPU time of a sibling that is still starting, as a sign of its life.
 
-    Only whole seconds count, since the threads of a stalled process still use a little time.
+    A search for kernels, or compiling, can keep it from its file for many minutes. Only whole
+    seconds count, since the threads of a stalled process still use a little time.
     """
     if state["stage"] > Stage.STARTING:
         return 0
@@ -180,7 +200,7 @@ def _cpu_seconds_while_starting(state: dict[str, int]) -> int:
 
 
 def _read(path: Path) -> tuple[dict[str, int], int]:
-    """A sibling's state and when it was last touched. Nothing, if it has not arrived."""
+    """Return a sibling's state, and when it was last touched. It is empty until it arrives."""
     try:
         return json.loads(path.read_bytes()), path.stat().st_mtime_ns
     except OSError:

@@ -30,7 +30,7 @@ class StopRequest:
         self._watching = threading.Lock()
 
     def check(self) -> None:
-        """Cheap, and safe from any thread."""
+        """Raise if the work is to stop. This is cheap, and safe from any thread."""
         if self.signal_number:
             raise Interrupted(self.signal_number)
         if time.monotonic() > self._next_watch:
@@ -42,14 +42,18 @@ class StopRequest:
 
 @contextmanager
 def stop_on_signals() -> Iterator[StopRequest]:
+    """Inside this, a signal to stop is noted in the request instead of ending the process."""
     request = StopRequest()
 
-    def note(number: int, _frame: object) -> None:
-        request.signal_number = request.signal_number or number
+    def note_first_signal(number: int, _frame: object) -> None:
+        if not request.signal_number:
+            request.signal_number = number
 
-    # One that is ignored, as SIGHUP is under nohup, stays so.
-    heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, note) for number in heeded}
+    previous = {}
+    for number in STOP_SIGNALS:
+        # A signal that is ignored, as SIGHUP is under nohup, stays ignored.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            previous[number] = signal.signal(number, note_first_signal)
     request.has_handlers = True
     try:
         yield request

@@ -71,7 +71,7 @@ _OLDER = _OlderSwitches()
 
 
 def _switches(config: RunConfig) -> Switches:
-    """The older ones come first, because setting one of them also sets newer ones."""
+    """Return a run's switches. The older ones come first, since setting them sets newer ones."""
     backends: Any = torch.backends
     # torch's own default is TF32 for convolutions, which fp32 must not get.
     is_tf32 = config.precision == "tf32"
@@ -138,5 +138,5 @@ def deterministic_convolutions() -> Iterator[None]:
 
 
 def repeats_its_bits(device: torch.device) -> bool:
-    """torch promises it of cuDNN's deterministic convolutions, and of no other library's."""
+    """Return whether deterministic convolutions repeat exactly. torch promises it only of cuDNN."""
     return has_graphs(device) and not torch.version.hip and bool(torch.backends.cudnn.enabled)

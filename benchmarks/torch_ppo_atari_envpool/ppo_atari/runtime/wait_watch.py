@@ -48,30 +48,40 @@ class WaitWatch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            signals, sender = map(stack.enter_context, socket.socketpair())
+        """Run the thread. It hears of signals through a socket, and ends when that is shut."""
+        receiver, sender = socket.socketpair()
+        with receiver, sender, ExitStack() as stack:
             if self._stop.has_handlers:
                 sender.setblocking(False)
-                stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sender.fileno()))
-            stack.callback(start_thread(partial(self._watch, signals)).join)
+                previous_fd = signal.set_wakeup_fd(sender.fileno())
+                stack.callback(signal.set_wakeup_fd, previous_fd)
+            thread = start_thread(partial(self._watch, receiver))
+            stack.callback(thread.join)
             stack.callback(sender.shutdown, socket.SHUT_WR)
             yield
 
     def _watch(self, signals: socket.socket) -> None:
-        interruption, signalled, next_notice = None, 0.0, 0.0
+        interruption = None
+        signalled_at = 0.0
+        next_notice = 0.0
         while True:
-            if select.select([signals], [], [], _POLL_SECONDS)[0]:
-                if not (received := signals.recv(1)):
+            readable, _, _ = select.select([signals], [], [], _POLL_SECONDS)
+            if readable:
+                received = signals.recv(1)
+                if not received:
                     return
-                if interruption is None and received[0] in STOP_SIGNALS:
-                    interruption, signalled = Interrupted(received[0]), time.perf_counter()
-            now, what = time.perf_counter(), self._waiting_for
+                signal_number = received[0]
+                if interruption is None and signal_number in STOP_SIGNALS:
+                    interruption = Interrupted(signal_number)
+                    signalled_at = time.perf_counter()
+            now = time.perf_counter()
+            what = self._waiting_for
             if now < self._last_progress + PATIENCE_SECONDS:
                 continue
             if what and now > next_notice:
                 log.info("Waiting for %s", what)
                 next_notice = now + _SECONDS_BETWEEN_NOTICES
-            if interruption and now > signalled + PATIENCE_SECONDS:
+            if interruption and now > signalled_at + PATIENCE_SECONDS:
                 self._give_up(interruption, what)
 
     def _give_up(self, interruption: Interrupted, what: str | None) -> None:

@@ -34,7 +34,7 @@ from ppo_atari.engines.fast.tuned_learner import TunedLearner
 from ppo_atari.engines.fast.workers import Workers, even_slices
 from ppo_atari.envs.base import Pool, Spaces
 from ppo_atari.errors import RunFailed
-from ppo_atari.host.memory import keep_freed_memory
+from ppo_atari.host.allocator import keep_freed_memory
 from ppo_atari.networks.base import Costs, Weights
 from ppo_atari.runtime.device import is_accelerator
 
