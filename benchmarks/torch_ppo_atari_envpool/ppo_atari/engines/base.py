@@ -40,7 +40,7 @@ class EngineSpec:
     cpu_budget: int
     ranks: Ranks = field(default_factory=Ranks)
     network: Architecture | None = None
-    """Left out: the one that the flags name."""
+    """If it is None, the engine trains the network that the flags name."""
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -104,8 +104,11 @@ class Engine(ABC):
     """Threads that run torch's kernels at once."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self.config, self.device, self.ranks = spec.config, spec.device, spec.ranks
-        self.architecture, self.algorithm = spec.architecture, spec.algorithm
+        self.config = spec.config
+        self.device = spec.device
+        self.ranks = spec.ranks
+        self.architecture = spec.architecture
+        self.algorithm = spec.algorithm
         self.costs = spec.costs
 
     @staticmethod
@@ -113,7 +116,7 @@ class Engine(ABC):
     def bytes_needed(
         config: RunConfig, batch: BatchShape, spaces: Spaces, costs: Costs, device: torch.device
     ) -> int:
-        """The memory that grows with the batch, on the device that trains."""
+        """Return the memory that grows with the batch, on the device that trains."""
 
     def learn_while_playing(
         self,
@@ -123,44 +126,46 @@ class Engine(ABC):
         pools: Sequence[Pool],
         noise: NDArray[np.float32],
     ) -> Overlap:
-        """Learns from the last rollout, and plays the next with the weights from before that.
+        """Learn from the last rollout, and play the next with the weights from before that.
 
         Here they run in turn, which gives the same results as running them at once.
         """
         self.hand_over()
         trajectory, times = self.play(pools, noise)
-        return Overlap(self.learn(batch, minibatches, learning_rate), trajectory, times)
+        losses = self.learn(batch, minibatches, learning_rate)
+        return Overlap(losses, trajectory, times)
 
     @abstractmethod
     def hand_over(self) -> None:
-        """Gives the learner a copy of the played frames. Without --overlap it reads them itself."""
+        """Give the learner a copy of the played frames. Without --overlap it needs no copy."""
 
     @abstractmethod
     def play(
         self, pools: Sequence[Pool], noise: NDArray[np.float32]
     ) -> tuple[Trajectory, RolloutTimes]:
-        """A step for each row of noise, in pools of the same envs as the engine's own."""
+        """Play a step for each row of noise. The pools must be divided as the engine's own are."""
 
     @abstractmethod
     def played_frames(self, steps: int) -> Tensor:
-        """The last rollout's first ones, by step and env, channels first."""
+        """Return the frames of the last rollout's first steps, by step and env, channels first."""
 
     @abstractmethod
     def learn(self, batch: Targets, minibatches: Tensor, learning_rate: float) -> Tensor:
-        """An optimiser step for each minibatch, with a row of its losses."""
+        """Take an optimiser step for each minibatch, and return a row of losses for each."""
 
     @abstractmethod
     def parameters(self) -> list[Tensor]: ...
 
     @abstractmethod
     def last_gradient(self) -> Weights:
-        """That of the last step, on the CPU: summed over the ranks, and not yet clipped."""
+        """Return the last step's gradient on the CPU, summed over the ranks and not clipped."""
 
     @abstractmethod
     def snapshot(self) -> Snapshot: ...
 
     def state(self) -> EngineState:
-        return self.snapshot()()
+        fetch_state = self.snapshot()
+        return fetch_state()
 
     @abstractmethod
     def load(self, state: EngineState) -> None: ...
@@ -173,25 +178,34 @@ class Engine(ABC):
 
     def _passes_target_kl(self, approx_kl: Tensor) -> bool:
         limit = self.config.target_kl
-        return limit is not None and float(self.ranks.sum(approx_kl.detach().clone())) > limit
+        if limit is None:
+            return False
+        kl_of_all_ranks = self.ranks.sum(approx_kl.detach().clone())
+        return float(kl_of_all_ranks) > limit
 
     def summarise(self, losses: Tensor, batch: Targets) -> Update:
-        """Reads the figures from the device, once. `losses` has a row for each minibatch."""
+        """Read an update's figures from the device, at once. `losses` has a row per minibatch."""
         statistics = self.algorithm.statistics(batch, self.ranks.sum)
         means = Losses(*self.ranks.sum(losses.mean(0)))
+        # This sum is only there to show whether every weight is still finite.
         weight_sum = torch.stack([weight.detach().sum() for weight in self.parameters()]).sum()
-        named = means._asdict() | statistics | {"weights": weight_sum}
-        loss, *values = torch.stack([means.total(self.config), *named.values()]).cpu().tolist()
-        figures = dict(zip(named, values, strict=True))
-        if broken := [f"{name} {x}" for name, x in figures.items() if not math.isfinite(x)]:
-            advice = (
-                "lower --learning-rate, or suspect the hardware if the settings are the usual ones"
-            )
-            if not self.architecture.is_shipped:  # Only some frames may make it mask an action.
-                advice += f". An infinite logit also does this: {MASKING_ADVICE}"
-            raise Diverged(f"training is no longer finite ({', '.join(broken)}): {advice}")
+        tensors = means._asdict() | statistics | {"weights": weight_sum}
+        on_device = torch.stack([means.total(self.config), *tensors.values()])
+        loss, *values = on_device.cpu().tolist()
+        figures = dict(zip(tensors, values, strict=True))
+        self._check_finite(figures)
         del figures["weights"]
-        return Update(loss, figures | {"epochs": len(losses) // self.config.num_minibatches})
+        figures["epochs"] = len(losses) // self.config.num_minibatches
+        return Update(loss, figures)
+
+    def _check_finite(self, figures: dict[str, float]) -> None:
+        broken = [f"{name} {value}" for name, value in figures.items() if not math.isfinite(value)]
+        if not broken:
+            return
+        advice = "lower --learning-rate, or suspect the hardware if the settings are the usual ones"
+        if not self.architecture.is_shipped:  # Only some frames may make it mask an action.
+            advice += f". An infinite logit also does this: {MASKING_ADVICE}"
+        raise Diverged(f"training is no longer finite ({', '.join(broken)}): {advice}")
 
 
 def rollout_bytes(config: RunConfig, batch: BatchShape, frame_bytes: int) -> int:

@@ -50,8 +50,10 @@ class ReferenceEngine(Engine):
         self, pools: Sequence[Pool], noise: NDArray[np.float32]
     ) -> tuple[Trajectory, RolloutTimes]:
         (pool,) = pools
-        watch, frames = Stopwatch(), self._played[: len(noise) + 1]
-        decisions, outcomes = [], []
+        watch = Stopwatch()
+        frames = self._played[: len(noise) + 1]
+        decisions = []
+        outcomes = []
         for step, step_noise in enumerate(torch.from_numpy(noise).to(self.device)):
             self.ranks.check()
             frames[step] = torch.from_numpy(pool.frames).to(self.device)
@@ -114,8 +116,10 @@ class ReferenceEngine(Engine):
         return forward(self.network, frames, self.config.precision)
 
     def _gradient(self) -> Weights:
-        parameters = trainable(self.network).items()
-        return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in parameters}
+        gradient = {}
+        for name, weight in trainable(self.network).items():
+            gradient[name] = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        return gradient
 
     def parameters(self) -> list[Tensor]:
         return list(self.network.parameters())
@@ -125,12 +129,14 @@ class ReferenceEngine(Engine):
         return {name: (clipped * divisor).cpu() for name, clipped in self._gradient().items()}
 
     def snapshot(self) -> Snapshot:
-        weights, optimiser = weights_of(self.network), self.optimiser.state()
-        moments = optimiser.tensors.items()
-        return lambda: EngineState(
-            on_host(weights),
-            OptimiserState({x: on_host(own) for x, own in moments}, optimiser.steps),
-        )
+        weights = weights_of(self.network)
+        optimiser = self.optimiser.state()
+
+        def fetch_state() -> EngineState:
+            moments = {name: on_host(moment) for name, moment in optimiser.tensors.items()}
+            return EngineState(on_host(weights), OptimiserState(moments, optimiser.steps))
+
+        return fetch_state
 
     def load(self, state: EngineState) -> None:
         self.network.load_state_dict(state.weights)
@@ -140,6 +146,6 @@ class ReferenceEngine(Engine):
     def bytes_needed(
         config: RunConfig, batch: BatchShape, spaces: Spaces, costs: Costs, device: torch.device
     ) -> int:
-        sample = torch.float32.itemsize * math.prod(spaces.frame_shape)
+        frame_bytes = torch.float32.itemsize * math.prod(spaces.frame_shape)
         activations = batch.minibatch_size * costs.activation_bytes
-        return rollout_bytes(config, batch, sample) + activations
+        return rollout_bytes(config, batch, frame_bytes) + activations

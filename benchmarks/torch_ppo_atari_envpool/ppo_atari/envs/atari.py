@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 class AtariPool(Pool):
     def __init__(self, envs: slice, pool: Any) -> None:
-        super().__init__(envs, pool.reset()[0])
+        frames, _ = pool.reset()
+        super().__init__(envs, frames)
         self._pool = pool
 
     def send(self, actions: NDArray[np.int64]) -> None:
@@ -34,7 +35,7 @@ class AtariPool(Pool):
         return self._account(frames, reward, terminated, truncated, info["reward"], game_over)
 
     def render(self) -> Frames:
-        """The first env's screen, as height, width and colour."""
+        """Return the first env's screen, by height, width and colour."""
         return np.ascontiguousarray(self._pool.render()[0])
 
 
@@ -56,11 +57,12 @@ class AtariFactory(EnvFactory):
         return AtariPool(envs, self.make(seeds, threads, batch=len(seeds)))
 
     def make(self, seeds: Sequence[int], threads: int, batch: int) -> Any:
-        """envpool's own object. A batch of fewer than all envs is its asynchronous mode."""
+        """Return envpool's own object. A batch of fewer than all envs is its asynchronous mode."""
         import envpool
 
         # envpool aborts the process if one of its threads cannot start.
-        check_threads_can_start(max(threads, min(os.cpu_count() or 1, len(seeds))))
+        loading_threads = min(os.cpu_count() or 1, len(seeds))
+        check_threads_can_start(max(threads, loading_threads))
         return envpool.make(
             self._env_id,
             env_type="gymnasium",
@@ -75,7 +77,7 @@ class AtariFactory(EnvFactory):
 
 
 def find_envs(config: RunConfig, custom: EnvFactory | None = None) -> tuple[RunConfig, EnvFactory]:
-    """The config comes back with envpool's own name for its game."""
+    """Return the config, with envpool's own name for its game, and the source of the run's envs."""
     if custom:
         return config, custom
     if config.env_id.startswith(CUSTOM_ENVS):

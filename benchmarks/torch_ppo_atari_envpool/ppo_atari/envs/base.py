@@ -65,14 +65,15 @@ class Pool(ABC):
         return self.receive()
 
     def take_games(self) -> list[FinishedGame]:
-        """The games that ended since the last call."""
-        games, self._games = self._games, []
+        """Return the games that have ended since the last call."""
+        games = self._games
+        self._games = []
         return games
 
     def cut_games(self, most_steps: int) -> list[int]:
-        """Ends the scoring of games of this length, and returns their envs, which play on."""
+        """End the scoring of games of this length, and return their envs, which play on."""
         too_long = self._lengths >= most_steps
-        self._close_games(too_long, too_long)
+        self._close_games(ended=too_long, truncated=too_long)
         return np.flatnonzero(too_long).tolist()
 
     def _account(
@@ -84,7 +85,9 @@ class Pool(ABC):
         points: NDArray[Any],
         game_over: Bools,
     ) -> Transition:
-        mask, self._next_mask = self._next_mask, ~(terminated | truncated)
+        """Add a step's points to the scores, close the games that ended, and return the step."""
+        mask = self._next_mask
+        self._next_mask = ~(terminated | truncated)
         self.frames = frames
         self._steps += 1
         self._scores += points
@@ -92,18 +95,21 @@ class Pool(ABC):
         if not self._next_mask.all():
             # A game that ends on its very last allowed step has really ended.
             game_over = game_over & ~self._next_mask
-            terminated, truncated = terminated | game_over, truncated & ~game_over
+            terminated = terminated | game_over
+            truncated = truncated & ~game_over
             self._close_games(game_over | truncated, truncated)
         return Transition(frames, reward, terminated, truncated, mask)
 
     def _close_games(self, ended: Bools, truncated: Bools) -> None:
         for env in np.flatnonzero(ended).tolist():
-            score, length = float(self._scores[env]), int(self._lengths[env])
-            self._games.append(
-                FinishedGame(
-                    self._steps, self.envs.start + env, score, length, bool(truncated[env])
-                )
+            game = FinishedGame(
+                pool_step=self._steps,
+                env=self.envs.start + env,
+                score=float(self._scores[env]),
+                length=int(self._lengths[env]),
+                truncated=bool(truncated[env]),
             )
+            self._games.append(game)
         self._scores[ended] = 0
         self._lengths[ended] = 0
 
@@ -125,4 +131,4 @@ class EnvFactory(ABC):
 
     @abstractmethod
     def open(self, envs: slice, seeds: Sequence[int], threads: int) -> Pool:
-        """A pool of these envs. `seeds` has one seed for each of them."""
+        """Open a pool of these envs. `seeds` has one seed for each of them."""

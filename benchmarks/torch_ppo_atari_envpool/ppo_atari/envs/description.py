@@ -107,7 +107,7 @@ def _describe_unwrapped(env: AnyVectorEnv, as_frames: Callable[[Any], Frames]) -
 
 
 def _vector_wrappers(env: AnyVectorEnv) -> list[VectorWrapper]:
-    """Return them from the outermost to the innermost."""
+    """Return the wrappers around the whole vector env, from the outermost to the innermost."""
     wrappers = []
     while isinstance(env, VectorWrapper):
         wrappers.append(env)

@@ -21,18 +21,14 @@ def atari_ids() -> list[str]:
 
 
 def resolve_game(name: str, quiet: bool = False, sticky: float = 0.0) -> str:
+    """Return envpool's id for a game's name. `sticky` is the run's chance of a repeated action."""
     import envpool
 
     ids = {_plain(env_id.removesuffix("-v5")): env_id for env_id in atari_ids()}
-    parts = _NAME.fullmatch(name.strip().lower())
     game = plain_game_name(name)
-    if parts and game in ids:
-        if quiet:
-            return ids[game]
-        if differences := _differences(parts, sticky):
-            log.warning("--env-id %s runs as %s: %s", name, ids[game], differences)
-        elif name != ids[game]:
-            log.info("--env-id %s runs as %s", name, ids[game])
+    if game in ids:
+        if not quiet:
+            _tell_how_it_runs(name, ids[game], sticky)
         return ids[game]
     if name in envpool.list_all_envs():
         raise Refused(f"--env-id {name!r} is not an Atari game: give one such as Breakout-v5")
@@ -51,13 +47,27 @@ def _plain(game: str) -> str:
     return re.sub(r"[ _-]", "", game.lower())
 
 
-def _differences(parts: re.Match[str], sticky: float) -> str:
-    """How envpool's settings differ from those that Gymnasium gives this id."""
-    found = []
-    if (parts["ale"] or parts["version"] == "0") and not sticky:
-        found.append("sticky actions are off, where that id has --repeat-action-probability 0.25")
+def _tell_how_it_runs(name: str, env_id: str, sticky: float) -> None:
+    differences = _differences(name, sticky)
+    if differences:
+        log.warning("--env-id %s runs as %s: %s", name, env_id, "; ".join(differences))
+    elif name != env_id:
+        log.info("--env-id %s runs as %s", name, env_id)
+
+
+def _differences(name: str, sticky: float) -> list[str]:
+    """Say how envpool's settings differ from those that Gymnasium gives this id."""
+    parts = _NAME.fullmatch(name.strip().lower())
+    if parts is None:
+        return []
+    differences = []
+    id_is_sticky = parts["ale"] or parts["version"] == "0"
+    if id_is_sticky and not sticky:
+        differences.append(
+            "sticky actions are off, where that id has --repeat-action-probability 0.25"
+        )
     if parts["variant"] == "noframeskip":
-        found.append("the frame skip is 4, where that id has 1")
+        differences.append("the frame skip is 4, where that id has 1")
     elif parts["version"] in ("0", "4") and not parts["variant"]:
-        found.append("the frame skip is 4, where that id draws it from 2 to 4")
-    return "; ".join(found)
+        differences.append("the frame skip is 4, where that id draws it from 2 to 4")
+    return differences

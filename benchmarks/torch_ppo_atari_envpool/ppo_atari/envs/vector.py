@@ -55,11 +55,11 @@ class VectorEnvFactory(EnvFactory):
 
     @cached_property
     def _description(self) -> str:
-        """It is made once, before the envs are opened, because making it may reset them."""
+        """Describe the envs only once, before they are opened, because that may reset them."""
         return describe_envs(self._env, self._as_frames)
 
     def _as_frames(self, observations: Any) -> Frames:
-        """Return them channels first. Stacked frames and their colours all become channels."""
+        """Return the observations channels first. Stacked frames and colours become channels."""
         if isinstance(observations, dict):
             observations = next(iter(observations.values()))
         batch = np.asarray(observations)
@@ -135,7 +135,8 @@ def _envs_that_report_games(env: AnyVectorEnv) -> Bools:
 
 def _image_layout(env: AnyVectorEnv) -> tuple[tuple[int, ...], int]:
     """Return an observation's shape, and the axis of its height."""
-    space = images = env.single_observation_space
+    space = env.single_observation_space
+    images = space
     if isinstance(space, Dict) and len(space) == 1:  # TorchRL names its one observation.
         (images,) = space.values()
     if not (isinstance(images, Box) and images.dtype == np.uint8 and len(images.shape) >= 2):
@@ -161,10 +162,11 @@ def _check_autoreset(env: AnyVectorEnv) -> None:
 def _check_synchronous(env: AnyVectorEnv) -> None:
     """envpool and ale-py can step only the first envs to be ready. 0 means all of them."""
     settings = getattr(env.unwrapped, "config", None)
-    batch = settings.get("batch_size") if isinstance(settings, dict) else None
-    batch = batch or getattr(env.unwrapped, "batch_size", None)
-    if isinstance(batch, int) and 0 < batch < env.num_envs:
+    batch_size = settings.get("batch_size") if isinstance(settings, dict) else None
+    if not batch_size:  # envpool has it in its settings, and ale-py as an attribute.
+        batch_size = getattr(env.unwrapped, "batch_size", None)
+    if isinstance(batch_size, int) and 0 < batch_size < env.num_envs:
         raise Refused(
-            f"envs has batch_size={batch} for its {env.num_envs} envs, and all must step "
+            f"envs has batch_size={batch_size} for its {env.num_envs} envs, and all must step "
             "together: make it without batch_size"
         )

@@ -87,19 +87,20 @@ def constructor_of(factory: NetworkFactory) -> object:
 
 
 def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
-    """Each once. A state dict may also hold buffers, frozen parameters and second names."""
-    return {name: p for name, p in network.named_parameters() if p.requires_grad}
+    """Return each trainable parameter once. A state dict also has buffers, and second names."""
+    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
 
 
 def on_host(weights: Weights) -> Weights:
-    """A contiguous copy on the CPU."""
-    return {
-        name: w.cpu().clone(memory_format=torch.contiguous_format) for name, w in weights.items()
-    }
+    """Return a contiguous copy of the weights, on the CPU."""
+    copies = {}
+    for name, weight in weights.items():
+        copies[name] = weight.cpu().clone(memory_format=torch.contiguous_format)
+    return copies
 
 
 def weights_of(network: nn.Module) -> Weights:
-    """A copy, on the network's device."""
+    """Return a copy of the network's weights, on its device."""
     return {name: tensor.clone() for name, tensor in network.state_dict().items()}
 
 
@@ -111,10 +112,9 @@ def forward(network: nn.Module, frames: Tensor, precision: str = "fp32") -> tupl
     return logits.float(), value.float().flatten()
 
 
-# What one frame costs a network in arithmetic and in memory, counted from one pass of it.
-
-
 class Costs(NamedTuple):
+    """What one frame costs a network in arithmetic and in memory."""
+
     forward_flops: int
     """Of convolutions and matrix products."""
     backward_flops: int
@@ -123,39 +123,39 @@ class Costs(NamedTuple):
     """For one row of a minibatch under autograd, in float32."""
 
     def flop_per_step(self, epochs: int) -> int:
-        """One pass to act, and both passes in each epoch."""
+        """Return the cost of an env step: one pass to act, and both passes in each epoch."""
         return self.forward_flops + epochs * (self.forward_flops + self.backward_flops)
 
 
 @torch.enable_grad()
 def count_costs(architecture: Architecture) -> Costs:
-    """On the CPU: the meta device's kernels take longer to load than one frame takes."""
+    """Count the costs of one pass. It runs on the CPU, as the meta device is slower to load."""
     network = architecture.skeleton()
     if architecture.is_shipped:
         network.to_empty(device="cpu")
         for tensor in network.state_dict().values():
             tensor.zero_()
-    weights, kept = {tensor.data_ptr() for tensor in network.parameters()}, {}
+    weight_addresses = {tensor.data_ptr() for tensor in network.parameters()}
+    saved_bytes: dict[int, int] = {}
 
-    def keep(tensor: Tensor) -> Tensor:
-        if tensor.untyped_storage().data_ptr() not in weights:
-            kept[tensor.data_ptr()] = tensor.nbytes
+    def note_saved(tensor: Tensor) -> Tensor:
+        if tensor.untyped_storage().data_ptr() not in weight_addresses:
+            saved_bytes[tensor.data_ptr()] = tensor.nbytes
         return tensor
 
     with _FlopCounter() as counter:
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        with torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor):
             logits, value = forward(network, torch.zeros(1, *architecture.spaces.frame_shape))
         forward_flops = counter.flops
-        torch.autograd.grad(
-            logits.sum() + value.sum(), list(trainable(network).values()), allow_unused=True
-        )
-    # The backward pass holds a layer's gradients beside what was kept for it.
-    activations = sum(kept.values()) + 2 * max(kept.values(), default=0)
+        parameters = list(trainable(network).values())
+        torch.autograd.grad(logits.sum() + value.sum(), parameters, allow_unused=True)
+    # The backward pass holds a layer's gradients beside what was saved for it.
+    activations = sum(saved_bytes.values()) + 2 * max(saved_bytes.values(), default=0)
     return Costs(forward_flops, counter.flops - forward_flops, activations)
 
 
 class _FlopCounter(TorchDispatchMode):
-    """With torch's own formulas. Its FlopCounterMode takes seconds to load the compiler."""
+    """Counts with torch's own formulas. Its FlopCounterMode takes seconds to load the compiler."""
 
     flops = 0
 
@@ -164,9 +164,11 @@ class _FlopCounter(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
-        if formula := flop_registry.get(op.overloadpacket):
-            self.flops += formula(*args, **kwargs or {}, out_val=result)
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        formula = flop_registry.get(op.overloadpacket)
+        if formula:
+            self.flops += formula(*args, **kwargs, out_val=result)
         return result
 
 

@@ -8,22 +8,23 @@ from numpy.typing import NDArray
 
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.frames import SharedScreens, WholeFrames, channels_last
+from ppo_atari.engines.fast.graphs import prepared
 from ppo_atari.engines.fast.network import Network
-from ppo_atari.engines.fast.streams import prepared
 from ppo_atari.envs.base import Frames, Pool
 from ppo_atari.runtime.device import URGENT, DeviceSpan, pinned_buffer
 
 
 class Actor(ABC):
-    """It stores one pool's frames, and runs the network on them."""
+    """Stores one pool's frames, and runs the network on them."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
         self._device_seconds = 0.0
 
     def take_device_seconds(self) -> float:
-        """How long an accelerator has worked for it since the last call."""
-        seconds, self._device_seconds = self._device_seconds, 0.0
+        """Return how long an accelerator has worked for this actor since the last call."""
+        seconds = self._device_seconds
+        self._device_seconds = 0.0
         return seconds
 
     @abstractmethod
@@ -31,7 +32,7 @@ class Actor(ABC):
 
     @abstractmethod
     def infer(self) -> NDArray[np.float32]:
-        """The network's outputs for the frames last observed. The next call may overwrite them."""
+        """Return the outputs for the frames last observed. The next call may overwrite them."""
 
 
 class CpuActor(Actor):
@@ -39,9 +40,11 @@ class CpuActor(Actor):
         self, spec: EngineSpec, network: Network, pool: Pool, store: SharedScreens
     ) -> None:
         super().__init__(network)
-        self._envs, self._store = pool.envs, store
+        self._envs = pool.envs
+        self._store = store
         self.observe(0, pool.frames)
-        prepared(self.infer, (), (), spec.config)
+        # With --compile, this compiles the network now, before anything is timed.
+        prepared(self.infer, example=(), changed=(), config=spec.config)
 
     def observe(self, step: int, frames: Frames) -> None:
         self._store.put(step, self._envs, frames)
@@ -56,9 +59,11 @@ class DeviceActor(Actor):
 
     def __init__(self, spec: EngineSpec, network: Network, pool: Pool, store: WholeFrames) -> None:
         super().__init__(network)
-        storage = self._storage = store.by_step[:, pool.envs]
+        storage = store.by_step[:, pool.envs]
+        self._storage = storage
         self._span = DeviceSpan(spec.device)
-        spaces, envs = spec.envs.spaces, storage.shape[1]
+        spaces = spec.envs.spaces
+        envs = storage.shape[1]
         self._step = _Upload((1,), torch.int64, spec.device)
         self._frames = _Upload((envs, *spaces.frame_shape), torch.uint8, spec.device)
         self._transposed = self._frames.on_device.permute(0, 2, 3, 1)
@@ -66,7 +71,9 @@ class DeviceActor(Actor):
         self._inputs = self._channels_last[0]
         self._outputs = pinned_buffer((envs, spaces.actions + 1), torch.float32)
         self._outputs_array = self._outputs.numpy()
-        self._launch = prepared(self._launch_kernels, (), (), spec.config, URGENT)
+        self._launch = prepared(
+            self._launch_kernels, example=(), changed=(), config=spec.config, priority=URGENT
+        )
         torch.accelerator.synchronize(spec.device)  # Preparing it has used the pinned buffers.
 
     def observe(self, step: int, frames: Frames) -> None:

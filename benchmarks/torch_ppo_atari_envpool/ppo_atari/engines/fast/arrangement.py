@@ -3,15 +3,10 @@
 from typing import Literal, NamedTuple
 
 from ppo_atari.config import ResolvedConfig
-from ppo_atari.engines.base import (
-    EngineSpec,
-)
+from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.hand_written import has_hand_written_derivative
 from ppo_atari.networks.models import NatureCnn
 from ppo_atari.runtime.device import is_accelerator
-
-# How the fast engine divides its work. It follows the CPU budget and the flags, never a timing.
-
 
 MAX_WORKERS = 8  # Each needs the GIL between kernels, and a gradient buffer of its own.
 MAX_POOLS = 8
@@ -21,7 +16,7 @@ class Arrangement(NamedTuple):
     learner: Literal["autograd", "pieces", "tuned"]
     learner_workers: int
     kernel_threads: int
-    """In each worker."""
+    """The threads that each worker's kernels use."""
     pools: int
     pool_threads: int
     """Emulator threads in each pool, if it has that many envs."""
@@ -34,12 +29,16 @@ def arrange(spec: EngineSpec) -> Arrangement:
     if is_accelerator(spec.device):
         # The CPUs emulate. Any pool may use them all while the others wait for actions.
         pools = pools_for_an_accelerator(config, budget)
-        arrangement = Arrangement("autograd", 1, 1, pools, budget)
+        arrangement = Arrangement(
+            "autograd", learner_workers=1, kernel_threads=1, pools=pools, pool_threads=budget
+        )
     elif any(spec.ranks.gather(config.compile)):  # All ranks need one layout of the gradient.
-        arrangement = Arrangement("autograd", 1, budget, 1, budget)
+        arrangement = Arrangement(
+            "autograd", learner_workers=1, kernel_threads=budget, pools=1, pool_threads=budget
+        )
     else:
         workers, threads = _split_budget(budget)
-        arrangement = Arrangement("pieces", workers, threads, workers, threads)
+        arrangement = Arrangement("pieces", workers, threads, pools=workers, pool_threads=threads)
         if spec.architecture.is_shipped and spec.architecture.factory is NatureCnn:
             arrangement = arrangement._replace(learner="tuned")
     if spec.envs.fixed_count:
@@ -61,8 +60,14 @@ def pools_for_an_accelerator(config: ResolvedConfig, budget: int) -> int:
 
 
 def _split_budget(cpus: int) -> tuple[int, int]:
-    """Workers, and kernel threads in each, that leave the fewest CPUs idle."""
-    workers = max(range(1, min(cpus, MAX_WORKERS) + 1), key=lambda n: (n * (cpus // n), n))
+    """Return the workers, and the kernel threads in each, that leave the fewest CPUs idle."""
+
+    def cpus_used(workers: int) -> int:
+        return workers * (cpus // workers)
+
+    # Of counts that use as many CPUs, `max` takes the first, which is the largest.
+    most_first = range(min(cpus, MAX_WORKERS), 0, -1)
+    workers = max(most_first, key=cpus_used)
     return workers, cpus // workers
 
 

@@ -56,8 +56,11 @@ class FastEngine(Engine):
         torch.set_num_threads(arrangement.kernel_threads)
         self.torch_threads = arrangement.learner_workers * arrangement.kernel_threads
         self._open_pools(spec, arrangement)
-        # With an accelerator the first worker serves the pools, and the others wait for them.
-        rollout_workers = arrangement.pools + is_accelerator(spec.device)
+        rollout_workers = arrangement.pools
+        if is_accelerator(
+            spec.device
+        ):  # One more serves the pools, while the others wait for them.
+            rollout_workers += 1
         self._workers = Workers(max(arrangement.learner_workers, rollout_workers))
         try:
             self._build(spec, module, arrangement)
@@ -74,7 +77,8 @@ class FastEngine(Engine):
 
     def played_frames(self, steps: int) -> Tensor:
         samples = torch.arange(steps * self.config.num_envs, device=self.device)
-        return self.rollout.frames.take(samples).permute(0, 3, 1, 2).unflatten(0, (steps, -1))
+        frames = self.rollout.frames.take(samples)
+        return frames.permute(0, 3, 1, 2).unflatten(0, (steps, -1))
 
     def hand_over(self) -> None:
         if self.config.overlap:
@@ -104,18 +108,22 @@ class FastEngine(Engine):
         return [self.network.weights]
 
     def last_gradient(self) -> Weights:
-        learner = self.learner
-        return self.network.layout.unpack(
-            learner.clipped_gradient() * learner.optimiser.clip_divisor
-        )
+        gradient = self.learner.clipped_gradient() * self.learner.optimiser.clip_divisor
+        return self.network.layout.unpack(gradient)
 
     def snapshot(self) -> Snapshot:
-        optimiser, unpack = self.learner.optimiser, self.network.layout.unpack
-        weights, steps = self.network.snapshot(), optimiser.steps.clone()
-        moments = {name: flat.clone() for name, flat in optimiser.state.items()}
-        return lambda: EngineState(
-            weights(), OptimiserState({name: unpack(x) for name, x in moments.items()}, int(steps))
-        )
+        optimiser = self.learner.optimiser
+        layout = self.network.layout
+        fetch_weights = self.network.snapshot()
+        steps = optimiser.steps.clone()
+        flat_moments = {name: flat.clone() for name, flat in optimiser.state.items()}
+
+        def fetch_state() -> EngineState:
+            weights = fetch_weights()
+            moments = {name: layout.unpack(flat) for name, flat in flat_moments.items()}
+            return EngineState(weights, OptimiserState(moments, int(steps)))
+
+        return fetch_state
 
     def load(self, state: EngineState) -> None:
         optimiser = self.learner.optimiser
@@ -133,7 +141,8 @@ class FastEngine(Engine):
         if is_accelerator(device) or config.compile:
             return rollout + batch.minibatch_size * costs.activation_bytes
         # The workers take a minibatch in pieces, but cannot split an unroll.
-        return rollout + batch.by_unroll * batch.steps * costs.activation_bytes
+        unroll_rows = batch.steps if batch.by_unroll else 0
+        return rollout + unroll_rows * costs.activation_bytes
 
     def close(self) -> None:
         self._workers.close()
@@ -142,7 +151,7 @@ class FastEngine(Engine):
     def _learn_in_steps(
         self, batch: Targets, minibatches: Tensor, learning_rate: float
     ) -> Generator[None, None, Tensor]:
-        """It pauses after each optimiser step."""
+        """Learn from a batch, with a pause after each optimiser step. Return the losses."""
         self._check_for_new_patches()
         self.learner.optimiser.learning_rate.fill_(learning_rate)
         history = []
@@ -167,7 +176,8 @@ class FastEngine(Engine):
             self.actors_network.weights.copy_(self.network.weights)
 
     def _open_pools(self, spec: EngineSpec, arrangement: Arrangement) -> None:
-        self.pools, self.env_threads = [], 0
+        self.pools = []
+        self.env_threads = 0
         for envs in even_slices(spec.config.num_envs, arrangement.pools):
             self.ranks.check()
             seeds = spec.env_seeds[envs]
@@ -176,18 +186,23 @@ class FastEngine(Engine):
             self.env_threads += threads
 
     def _build(self, spec: EngineSpec, module: nn.Module, arrangement: Arrangement) -> None:
-        is_tuned = arrangement.learner == "tuned"
-        network = (
-            TunedNetwork(spec, module.state_dict()) if is_tuned else ModuleNetwork(spec, module)
-        )
-        self.network = self.actors_network = network
+        """Build the networks, the rollout and the learner."""
+        network: TunedNetwork | ModuleNetwork
+        if arrangement.learner == "tuned":
+            network = TunedNetwork(spec, module.state_dict())
+        else:
+            network = ModuleNetwork(spec, module)
+        self.network = network
+        self.actors_network = network
         self._streams: Streams | None = None
         if spec.config.overlap and is_accelerator(spec.device):
             self._streams = Streams(spec.device, spec.ranks)
             self.actors_network = ModuleNetwork(spec, spec.architecture.initial(spec.config.seed))
         self.rollout = Rollout(spec, self.actors_network, self.pools, self._workers)
-        played, count = self.rollout.frames, arrangement.learner_workers
-        frames = type(played)(spec) if spec.config.overlap else played
+        frames = self.rollout.frames
+        if spec.config.overlap:  # The learner needs a second store, of the same kind.
+            frames = type(frames)(spec)
+        count = arrangement.learner_workers
         if isinstance(network, TunedNetwork):
             self.learner = TunedLearner(spec, network, frames, self._workers, count)
         elif arrangement.learner == "pieces":
@@ -197,7 +212,7 @@ class FastEngine(Engine):
 
 
 def run_out(steps: Generator[None, None, T]) -> T:
-    """The result of a job that pauses between its steps."""
+    """Run a generator to its end, and return its result."""
     while True:
         try:
             next(steps)

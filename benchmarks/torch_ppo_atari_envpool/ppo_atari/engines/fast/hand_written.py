@@ -22,10 +22,7 @@ from ppo_atari.definitions.shipped import is_shipped
 aten = torch.ops.aten
 
 OutputGradient = Callable[[Tensor, Tensor], Tensor]
-"""As `Algorithm.output_gradient`."""
-
-
-# The derivative of the loss
+"""Computes what `Algorithm.output_gradient` does."""
 
 
 def has_hand_written_derivative(algorithm: Algorithm[Any]) -> bool:
@@ -47,11 +44,14 @@ def ppo_output_gradient(config: RunConfig, outputs: Tensor, packed: Tensor) -> T
     cost = -rows.advantage
     beyond_the_clip = partial(functional.softshrink, lambd=config.clip_coef)
 
-    change = (log_probs.gather(1, action) - rows.old_log_prob).expm1_()  # The ratio, less 1.
-    pull = _unless_negative(cost * beyond_the_clip(change), cost.addcmul(cost, change))
+    ratio_less_1 = (log_probs.gather(1, action) - rows.old_log_prob).expm1_()
+    # The gradient for the action's log-probability is cost * ratio, unless the clip holds it.
+    action_gradient = _unless_negative(
+        sign=cost * beyond_the_clip(ratio_less_1), gradient=cost.addcmul(cost, ratio_less_1)
+    )
     # The entropy's part is ent_coef * p * log p, which ELU's derivative gives in one kernel.
     gradient = aten.elu_backward.default(log_probs, config.ent_coef, 1, 1, False, log_probs)
-    gradient.scatter_add_(1, action, pull)
+    gradient.scatter_add_(1, action, action_gradient)
     gradient = torch._log_softmax_backward_data(gradient, log_probs, 1, outputs.dtype)
 
     error = value - rows.returns
@@ -66,12 +66,9 @@ def _unless_negative(sign: Tensor, gradient: Tensor) -> Tensor:
     return aten.threshold_backward.default(gradient, sign, -1e-30)
 
 
-# The optimisers, on flat buffers and with no read from the device
-
-
 class StepScalars(NamedTuple):
     steps: Tensor
-    """It already counts this step."""
+    """The count of steps, including this one."""
     learning_rate: Tensor
     clip_divisor: Tensor
 
@@ -85,7 +82,7 @@ def has_flat_step(rule: Optimiser) -> bool:
 def flat_step(
     rule: Optimiser, weights: Tensor, gradient: Tensor, state: Sequence[Tensor], now: StepScalars
 ) -> None:
-    """Clip the gradient and take one step. The gradient, weights and state change in place."""
+    """Clip the gradient and take one step, in place on flat buffers, with no read from a device."""
     _FLAT_STEPS[type(rule)](rule, weights, gradient, state, now)
 
 
@@ -102,7 +99,8 @@ def _adam_step(
         gradient /= divisor
         first.lerp_(gradient, 1 - rule.betas[0])
         second.lerp_(gradient.square(), 1 - rule.betas[1])
-        first_bias, second_bias = (1 - beta**steps for beta in rule.betas)
+        first_bias = 1 - rule.betas[0] ** steps
+        second_bias = 1 - rule.betas[1] ** steps
         weights -= rate / first_bias * first / ((second / second_bias).sqrt() + rule.epsilon)
         return
     # The kernel behind torch.optim.Adam(fused=True), without that class's Python.

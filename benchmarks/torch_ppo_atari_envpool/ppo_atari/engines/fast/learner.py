@@ -12,9 +12,9 @@ from ppo_atari.algorithms.base import Losses, Targets
 from ppo_atari.algorithms.optimisers import NORM_EPSILON, Optimiser, flush_if_due
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.frames import FrameStore
+from ppo_atari.engines.fast.graphs import compiled_if_asked, prepared
 from ppo_atari.engines.fast.hand_written import StepScalars, flat_step, output_gradient_of
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
-from ppo_atari.engines.fast.streams import compiled_if_asked, prepared
 from ppo_atari.engines.fast.workers import Workers, even_slices
 
 
@@ -22,7 +22,9 @@ class FlatOptimiser:
     """The learning rate and step count are tensors, which a compiled or captured step rereads."""
 
     def __init__(self, rule: Optimiser, weights: Tensor, max_norm: float) -> None:
-        self._rule, self._weights, self._max_norm = rule, weights, max_norm
+        self._rule = rule
+        self._weights = weights
+        self._max_norm = max_norm
         self._scaled_epsilon = weights.new_full((), NORM_EPSILON / max_norm)
         self.state = {name: torch.zeros_like(weights) for name in rule.state_names}
         self.steps = weights.new_zeros(())
@@ -35,12 +37,12 @@ class FlatOptimiser:
 
     def begin_step(self, gradient_norm: Tensor) -> None:
         self.steps += 1
-        # As `clip_divisor`, in two launches.
+        # This computes what `optimisers.clip_divisor` does, in two launches.
         excess = self._scaled_epsilon.add(gradient_norm, alpha=1 / self._max_norm)
         torch.clamp(excess, min=1, out=self.clip_divisor)
 
     def apply(self, weight_slice: slice, gradient: Tensor) -> None:
-        """Clips the gradient in place."""
+        """Take the step for a slice of the weights. Its gradient is clipped in place."""
         state = [tensor[weight_slice] for tensor in self.state.values()]
         scalars = StepScalars(self.steps, self.learning_rate, self.clip_divisor)
         flat_step(self._rule, self._weights[weight_slice], gradient, state, scalars)
@@ -49,7 +51,8 @@ class FlatOptimiser:
 class Learner(ABC):
     def __init__(self, spec: EngineSpec, network: Network, frames: FrameStore) -> None:
         config = spec.config
-        self._algorithm, self._ranks = spec.algorithm, spec.ranks
+        self._algorithm = spec.algorithm
+        self._ranks = spec.ranks
         self._output_gradient = output_gradient_of(spec.algorithm)
         self.frames = frames
         self.optimiser = FlatOptimiser(
@@ -64,26 +67,25 @@ class Learner(ABC):
         self._outputs = network.weights.new_zeros(shape)
 
     def epoch(self, batch: Targets, minibatches: Tensor) -> Generator[None, None, Losses]:
-        """A step and a pause for each row of samples. Returns each loss for each step."""
+        """Take a step, and pause, for each minibatch. Return the losses of all the steps."""
         rows = self._algorithm.normalised(batch.select(minibatches), self._ranks.sum)
         samples = minibatches.clamp(min=0)  # Padding has no weight, so any frame will do.
         outputs = self._outputs[: len(minibatches)]
-        for number, minibatch in enumerate(zip(samples, rows.packed(), strict=True)):
-            outputs[number] = self.step(*minibatch)
-            flush_if_due(self.optimiser.state.values(), len(samples) - number - 1)
+        packed_targets = rows.packed()
+        for number, (step_samples, targets) in enumerate(zip(samples, packed_targets, strict=True)):
+            outputs[number] = self.step(step_samples, targets)
+            steps_left = len(samples) - number - 1
+            flush_if_due(self.optimiser.state.values(), steps_left)
             yield
         return self._algorithm.losses(outputs[..., :-1], outputs[..., -1], rows)
 
     @abstractmethod
     def step(self, samples: Tensor, targets: Tensor) -> Tensor:
-        """One optimiser step. Returns the network's outputs from before it."""
+        """Take one optimiser step, and return the network's outputs from before it."""
 
     @abstractmethod
     def clipped_gradient(self) -> Tensor:
-        """That of the last step, flat."""
-
-
-# The optimiser step on an accelerator, or compiled: autograd on the whole minibatch at once.
+        """Return the last step's gradient, flat and clipped."""
 
 
 _Pass = tuple[Tensor, Tensor, Tensor | None]
@@ -91,11 +93,15 @@ _Pass = tuple[Tensor, Tensor, Tensor | None]
 
 
 class AutogradLearner(Learner):
-    """The step is two graphs, so that the ranks can add up their gradients between them."""
+    """The learner on an accelerator, or with --compile: autograd on the whole minibatch at once.
+
+    The step is two graphs, so that the ranks can add up their gradients between them.
+    """
 
     def __init__(self, spec: EngineSpec, network: ModuleNetwork, frames: FrameStore) -> None:
         super().__init__(spec, network, frames)
-        config, self._network = spec.config, network
+        config = spec.config
+        self._network = network
         self._gradient = torch.zeros_like(network.weights)
         self._gradient_views = network.layout.views(self._gradient).values()
         self._step_outputs = torch.zeros_like(self._outputs[0])
@@ -106,9 +112,13 @@ class AutogradLearner(Learner):
         columns = len(fields(spec.algorithm.targets_type))
         samples = torch.zeros(spec.algorithm.minibatch_rows, dtype=torch.int64, device=spec.device)
         targets = torch.zeros((len(samples), columns), device=spec.device)
-        self._differentiate = prepared(self._fill_gradient, (samples, targets), (), config)
+        self._differentiate = prepared(
+            self._fill_gradient, example=(samples, targets), changed=(), config=config
+        )
         optimise = compiled_if_asked(self._apply_gradient, config)
-        self._optimise = prepared(optimise, (), self.optimiser.changed_by_a_step, config)
+        self._optimise = prepared(
+            optimise, example=(), changed=self.optimiser.changed_by_a_step, config=config
+        )
 
     def step(self, samples: Tensor, targets: Tensor) -> Tensor:
         self._ranks.check()
@@ -132,8 +142,8 @@ class AutogradLearner(Learner):
 
     def _fill_gradient(self, samples: Tensor, targets: Tensor) -> None:
         with torch.enable_grad():
-            outputs, end, its_gradient = self._forward(samples, targets)
-        gradients = self._network.gradient(end, its_gradient)
+            outputs, root, root_gradient = self._forward(samples, targets)
+        gradients = self._network.gradient(root, root_gradient)
         torch._foreach_copy_([*self._gradient_views, self._step_outputs], [*gradients, outputs])
 
     def _apply_gradient(self) -> None:
@@ -141,33 +151,38 @@ class AutogradLearner(Learner):
         self.optimiser.apply(slice(None), self._gradient)
 
 
-# How the workers share a minibatch. Taking its rows in pieces bounds the memory of activations.
-
-
 FEWEST_ROWS_PER_WORKER = 4
 
 
 def cut_into_pieces(spec: EngineSpec, workers: int, most_rows: int) -> list[list[slice]]:
-    """For each worker that gets any. No piece splits the rows that the algorithm needs together."""
-    rows, run = spec.algorithm.minibatch_rows, spec.algorithm.inseparable_rows
-    sharers = max(1, min(workers, rows // max(run, FEWEST_ROWS_PER_WORKER)))
-    runs_in_a_piece = max(1, most_rows // run)
-    return [
-        [
-            slice(run * start, run * min(start + runs_in_a_piece, share.stop))
-            for start in range(share.start, share.stop, runs_in_a_piece)
-        ]
-        for share in even_slices(rows // run, sharers)
-    ]
+    """Divide a minibatch's rows among the workers, and each worker's share into pieces.
+
+    Pieces bound the memory of activations. No piece splits a group of rows that the algorithm needs
+    together. Workers that would get too few rows are left out.
+    """
+    rows = spec.algorithm.minibatch_rows
+    group_rows = spec.algorithm.inseparable_rows
+    smallest_share = max(group_rows, FEWEST_ROWS_PER_WORKER)
+    busy_workers = max(1, min(workers, rows // smallest_share))
+    groups_per_piece = max(1, most_rows // group_rows)
+
+    pieces_by_worker = []
+    for share in even_slices(rows // group_rows, busy_workers):
+        pieces = []
+        for first_group in range(share.start, share.stop, groups_per_piece):
+            end_group = min(first_group + groups_per_piece, share.stop)
+            pieces.append(slice(first_group * group_rows, end_group * group_rows))
+        pieces_by_worker.append(pieces)
+    return pieces_by_worker
 
 
-# The optimiser step for any network on a CPU: each worker runs autograd on its own pieces.
-
-
-PIECE_BYTES_PER_THREAD = 96 << 20  # Of activations. With fewer rows, moving dense weights tells.
+# The bytes of activations in a piece. Smaller pieces spend their time reading the dense weights.
+PIECE_BYTES_PER_THREAD = 96 << 20
 
 
 class PieceLearner(Learner):
+    """The learner for any network on a CPU: each worker runs autograd on its own pieces."""
+
     def __init__(
         self,
         spec: EngineSpec,
@@ -177,11 +192,12 @@ class PieceLearner(Learner):
         count: int,
     ) -> None:
         super().__init__(spec, network, frames)
-        self._network, self._workers = network, workers
+        self._network = network
+        self._workers = workers
         most_rows = PIECE_BYTES_PER_THREAD * torch.get_num_threads() // spec.costs.activation_bytes
         self._pieces = cut_into_pieces(spec, count, most_rows)
         self._gradients = [torch.zeros_like(network.weights) for _ in self._pieces]
-        self._views = [list(network.layout.views(own).values()) for own in self._gradients]
+        self._views = [list(network.layout.views(flat).values()) for flat in self._gradients]
         self._weight_slices = even_slices(len(network.weights), count)
         self._step_outputs = torch.zeros_like(self._outputs[0])
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo_atari.engines.base import EngineSpec
-from ppo_atari.engines.fast.streams import compiled_if_asked
+from ppo_atari.engines.fast.graphs import compiled_if_asked
 from ppo_atari.networks.base import Weights, forward, on_host, trainable, weights_of
 
 _HEADS = ("policy", "value")  # They compute in float32.
@@ -27,7 +27,7 @@ class Layout(ABC):
 
     @abstractmethod
     def views(self, flat: Tensor) -> Weights:
-        """A view for each of the module's parameters, with its elements in the same order."""
+        """Return a view for each of the module's parameters, with its elements in order."""
 
     def pack(self, weights: Weights) -> Tensor:
         flat = torch.zeros(self.size)
@@ -36,10 +36,11 @@ class Layout(ABC):
         return flat
 
     def unpack(self, flat: Tensor) -> Weights:
-        return {
-            name: view.clone(memory_format=torch.contiguous_format).view(self.shapes[name])
-            for name, view in self.views(flat.cpu()).items()
-        }
+        weights = {}
+        for name, view in self.views(flat.cpu()).items():
+            contiguous = view.clone(memory_format=torch.contiguous_format)
+            weights[name] = contiguous.view(self.shapes[name])
+        return weights
 
 
 class ModuleLayout(Layout):
@@ -54,18 +55,19 @@ class ModuleLayout(Layout):
         self.size = sum(self._sizes)
 
     def views(self, flat: Tensor) -> Weights:
-        def view(part: Tensor, shape: torch.Size) -> Tensor:
-            if len(shape) != 4 or not self._channels_last:
-                return part.view(shape)
-            filters, channels, height, width = shape
-            return part.view(filters, height, width, channels).permute(0, 3, 1, 2)
-
-        parts = zip(self.shapes.items(), flat.split(self._sizes), strict=True)
-        return {name: view(part[: shape.numel()], shape) for (name, shape), part in parts}
+        views = {}
+        for (name, shape), padded in zip(self.shapes.items(), flat.split(self._sizes), strict=True):
+            elements = padded[: shape.numel()]
+            if len(shape) == 4 and self._channels_last:
+                filters, channels, height, width = shape
+                views[name] = elements.view(filters, height, width, channels).permute(0, 3, 1, 2)
+            else:
+                views[name] = elements.view(shape)
+        return views
 
 
 class Network(ABC):
-    """It takes uint8 channels-last frames, and gives logits with the value as a last column."""
+    """Maps uint8 channels-last frames to logits, with the value as a last column."""
 
     def __init__(self, layout: Layout, weights: Weights, device: torch.device) -> None:
         self.layout = layout
@@ -78,7 +80,7 @@ class Network(ABC):
         return partial(self.layout.unpack, self.weights.clone())
 
     def freeze(self, rows: int) -> None:  # noqa: B027
-        """Until the next call, `infer` may keep to the present weights, for about so many rows."""
+        """Prepare for batches of this size. Until the next call, `infer` may keep these weights."""
 
     @abstractmethod
     def infer(self, frames: Tensor) -> Tensor: ...
@@ -90,19 +92,18 @@ class ModuleNetwork(Network):
     def __init__(self, spec: EngineSpec, module: nn.Module) -> None:
         self._precision = spec.config.precision
         self._is_channels_last = spec.architecture.takes_channels_last
-        first = {name: parameter.detach() for name, parameter in trainable(module).items()}
-        super().__init__(ModuleLayout(first, self._is_channels_last), first, spec.device)
-        views = self.layout.views(self.weights)
-        in_place_of = {old: nn.Parameter(views[name]) for name, old in trainable(module).items()}
-        for layer in module.modules():
-            for name, old in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
-                setattr(layer, name, in_place_of.get(old, old))
-        self._module = module.to(spec.device)  # Its buffers, and its frozen parameters.
-        self._parameters = list(in_place_of.values())
+        weights = {name: parameter.detach() for name, parameter in trainable(module).items()}
+        layout = ModuleLayout(weights, self._is_channels_last)
+        super().__init__(layout, weights, spec.device)
+        self._parameters = _replace_parameters(module, layout.views(self.weights))
+        self._module = module.to(spec.device)  # This moves its buffers and frozen parameters.
+
         # Autocast would cast each weight again at each step of a rollout.
-        is_rounded = self._precision == "bf16" and spec.architecture.is_shipped
-        self._rounded = self.weights.bfloat16() if is_rounded else None
-        actor = module if self._rounded is None else self._on_rounded_weights(self._rounded)
+        self._rounded: Tensor | None = None
+        actor = module
+        if self._precision == "bf16" and spec.architecture.is_shipped:
+            self._rounded = self.weights.bfloat16()
+            actor = self._on_rounded_weights(self._rounded)
         self._infer = compiled_if_asked(partial(self._outputs_of, actor), spec.config)
 
     def load(self, weights: Weights) -> None:
@@ -119,14 +120,17 @@ class ModuleNetwork(Network):
         return self._outputs_of(self._module, frames)
 
     def _on_rounded_weights(self, rounded: Tensor) -> nn.Module:
-        """The module, with views of `rounded` in the layers that autocast runs in bfloat16."""
-        tensors = {id(x): x for x in (*self._module.parameters(), *self._module.buffers())}
+        """Copy the module, with views of `rounded` in the layers that autocast runs in bfloat16."""
+        # deepcopy uses what this holds for an object's id, instead of copying the object.
+        tensors = [*self._module.parameters(), *self._module.buffers()]
+        substitutes = {id(tensor): tensor for tensor in tensors}
         for name, view in self.layout.views(rounded).items():
             layer = name.rpartition(".")[0]
             is_cast = isinstance(self._module.get_submodule(layer), nn.Conv2d | nn.Linear)
             if is_cast and layer not in _HEADS:
-                tensors[id(self._module.get_parameter(name))] = nn.Parameter(view, False)
-        return copy.deepcopy(self._module, tensors)
+                parameter = self._module.get_parameter(name)
+                substitutes[id(parameter)] = nn.Parameter(view, requires_grad=False)
+        return copy.deepcopy(self._module, substitutes)
 
     def _outputs_of(self, module: nn.Module, frames: Tensor) -> Tensor:
         frames = frames.permute(0, 3, 1, 2)
@@ -135,9 +139,18 @@ class ModuleNetwork(Network):
         logits, value = forward(module, frames, self._precision)
         return torch.cat([logits, value[:, None]], dim=1)
 
-    def gradient(self, result: Tensor, its_gradient: Tensor | None = None) -> tuple[Tensor, ...]:
-        """For each parameter, in the layout's order."""
-        return torch.autograd.grad(result, self._parameters, its_gradient, materialize_grads=True)
+    def gradient(self, root: Tensor, root_gradient: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Backpropagate from `root`. Return each parameter's gradient, in the layout's order."""
+        return torch.autograd.grad(root, self._parameters, root_gradient, materialize_grads=True)
 
     def infer(self, frames: Tensor) -> Tensor:
         return self._infer(frames)
+
+
+def _replace_parameters(module: nn.Module, views: Weights) -> list[nn.Parameter]:
+    """Make these views the module's trainable parameters, and return them. Tied ones stay tied."""
+    replacements = {old: nn.Parameter(views[name]) for name, old in trainable(module).items()}
+    for layer in module.modules():
+        for name, old in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, replacements.get(old, old))
+    return list(replacements.values())

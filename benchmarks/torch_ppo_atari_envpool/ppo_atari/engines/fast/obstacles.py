@@ -76,5 +76,6 @@ def _made_up_minibatch(
 def _gradient_in_parts(algorithm: Algorithm[Any], outputs: Tensor, packed: Tensor) -> Tensor:
     groups = len(outputs) // algorithm.inseparable_rows
     part_rows = (groups + 1) // 2 * algorithm.inseparable_rows
-    parts = map(algorithm.output_gradient, outputs.split(part_rows), packed.split(part_rows))
-    return torch.cat(list(parts))
+    parts = zip(outputs.split(part_rows), packed.split(part_rows), strict=True)
+    gradients = [algorithm.output_gradient(*part) for part in parts]
+    return torch.cat(gradients)

@@ -20,34 +20,42 @@ Chore = Callable[[], None]
 class Player:
     """One pool's part of a rollout. `act` and `wait` take turns, until `act` returns False.
 
-    The arrays are by step and env. `outcomes` has five such: action, reward, terminated, truncated
-    and mask.
+    The arrays are indexed by step and env. `outcomes` stacks five such arrays: action, reward,
+    terminated, truncated and mask.
     """
 
     def __init__(
         self, pool: Pool, actor: Actor, noise: Floats, outputs: Floats, outcomes: Floats
     ) -> None:
-        self._pool, self._actor = pool, actor
-        self._noise, self._outputs, self._outcomes = noise, outputs, outcomes
-        self._step, self._watch = 0, Stopwatch()
+        self._pool = pool
+        self._actor = actor
+        self._noise = noise
+        self._outputs = outputs
+        self._outcomes = outcomes
+        self._step = 0
+        self._watch = Stopwatch()
         self.seconds = self._watch.seconds
         self._observe()
 
     def act(self) -> bool:
-        """Runs the network, and starts the envs' next step if the rollout has one."""
+        """Run the network, and start the envs' next step. Return False if there is none."""
         step = self._step
-        outputs = self._outputs[step] = self._actor.infer()
+        outputs = self._actor.infer()
+        self._outputs[step] = outputs
         if step == len(self._noise):
             self._watch.lap("inference")
             return False
-        actions = self._outcomes[0, step] = (outputs[:, :-1] + self._noise[step]).argmax(1)
+        logits = outputs[:, :-1]
+        actions = (logits + self._noise[step]).argmax(1)
+        self._outcomes[0, step] = actions
         self._watch.lap("inference")  # Before the envs start, since they may take this CPU.
         self._pool.send(actions)
         return True
 
     def wait(self) -> None:
-        """For the envs. It makes no call to an accelerator."""
-        self._outcomes[1:, self._step] = self._pool.receive()[1:]
+        """Wait for the envs, and store their step. This makes no call to an accelerator."""
+        transition = self._pool.receive()
+        self._outcomes[1:, self._step] = transition[1:]  # All but the frames.
         self._watch.lap("emulation")
         self._step += 1
         self._observe()
@@ -63,11 +71,12 @@ def play_side_by_side(
     """Each pool has a worker, which also runs the network for it."""
 
     def play(worker: int) -> None:
-        while players[worker].act():
+        player = players[worker]
+        while player.act():
             check()
             if worker == 0:
                 meanwhile()
-            players[worker].wait()
+            player.wait()
 
     workers.run(play, len(players))
 
@@ -85,9 +94,13 @@ def serve_when_ready(
         ready.put(player)
 
     def serve() -> None:
-        playing, served = len(players), 0
+        playing = len(players)
+        served = 0
         try:
-            while playing and (player := ready.get()):
+            while playing > 0:
+                player = ready.get()
+                if player is None:
+                    return
                 if player.act():
                     has_sent[player].put(True)
                 else:
@@ -109,6 +122,10 @@ def serve_when_ready(
         finally:
             ready.put(None)  # If this worker has failed, the server must not wait for it.
 
-    workers.run(
-        lambda worker: wait_for(players[worker - 1]) if worker else serve(), 1 + len(players)
-    )
+    def work(worker: int) -> None:
+        if worker == 0:
+            serve()
+        else:
+            wait_for(players[worker - 1])
+
+    workers.run(work, 1 + len(players))

@@ -1,4 +1,8 @@
-"""Playing a rollout: an actor and a player for each pool, and the threads that serve them."""
+"""Playing a rollout: an actor and a player for each pool, and the threads that serve them.
+
+The actor's weights do not change during a rollout, and each pool has its own batch and noise. So
+the order in which the pools are served changes no result.
+"""
 
 from collections.abc import Sequence
 
@@ -16,11 +20,6 @@ from ppo_atari.engines.fast.workers import Workers
 from ppo_atari.envs.base import Pool
 from ppo_atari.runtime.device import is_accelerator
 
-# Playing a rollout into preallocated storage.
-#
-# The actor's weights don't change during a rollout. A pool's batch and noise are its own, so the
-# order in which the pools are served changes no result.
-
 
 class Rollout:
     frames: FrameStore
@@ -29,14 +28,20 @@ class Rollout:
     def __init__(
         self, spec: EngineSpec, network: Network, pools: Sequence[Pool], workers: Workers
     ) -> None:
-        self._ranks, self._network, self._workers = spec.ranks, network, workers
-        if accelerated := is_accelerator(spec.device):
-            self.frames = whole = WholeFrames(spec)
-            self.actors = [DeviceActor(spec, network, pool, whole) for pool in pools]
+        self._ranks = spec.ranks
+        self._network = network
+        self._workers = workers
+        self._play_all = play_side_by_side
+        if is_accelerator(spec.device):
+            whole_frames = WholeFrames(spec)
+            self.frames = whole_frames
+            self.actors = [DeviceActor(spec, network, pool, whole_frames) for pool in pools]
+            if len(pools) > 1:
+                self._play_all = serve_when_ready
         else:
-            self.frames = screens = SharedScreens(spec)
+            screens = SharedScreens(spec)
+            self.frames = screens
             self.actors = [CpuActor(spec, network, pool, screens) for pool in pools]
-        self._play_all = serve_when_ready if accelerated and len(pools) > 1 else play_side_by_side
 
     def play(
         self, pools: Sequence[Pool], noise: NDArray[np.float32], meanwhile: Chore = lambda: None
@@ -47,17 +52,19 @@ class Rollout:
         steps, envs, actions = noise.shape
         outputs = np.empty((steps + 1, envs, actions + 1), np.float32)
         outcomes = np.empty((5, steps, envs), np.float32)
-        players = [
-            Player(
+        players = []
+        for pool, actor in zip(pools, self.actors, strict=True):
+            player = Player(
                 pool, actor, noise[:, pool.envs], outputs[:, pool.envs], outcomes[..., pool.envs]
             )
-            for pool, actor in zip(pools, self.actors, strict=True)
-        ]
+            players.append(player)
         self._play_all(players, self._workers, self._ranks.check, meanwhile)
 
         # The rollout lasts as long as its slowest pool, so that pool's times explain it.
-        slowest = max((player.seconds for player in players), key=lambda own: sum(own.values()))
-        phases = {phase: seconds + watch.seconds[phase] for phase, seconds in slowest.items()}
+        slowest = max(players, key=lambda player: sum(player.seconds.values()))
+        phases = {}
+        for phase, seconds in slowest.seconds.items():
+            phases[phase] = seconds + watch.seconds[phase]
         device_seconds = sum(actor.take_device_seconds() for actor in self.actors)
         return self._trajectory(outputs, outcomes), RolloutTimes(phases, device_seconds)
 

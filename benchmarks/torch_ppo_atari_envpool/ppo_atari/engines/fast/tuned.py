@@ -23,9 +23,13 @@ from ppo_atari.envs.base import Spaces
 from ppo_atari.networks.base import Weights
 from ppo_atari.networks.models import CONVOLUTIONS, HIDDEN, map_shapes
 
-_NO_PADDING, _NO_DILATION = [0, 0], [1, 1]
+_NO_PADDING = [0, 0]
+_NO_DILATION = [1, 1]
 _PIXEL_SCALE = 1 / 255  # Applied to the first layer's weights, which are far fewer than the pixels.
-_FOR_INPUT, _FOR_WEIGHT, _FOR_BOTH = [True, False, False], [False, True, False], [True, True, False]
+# Which gradients a convolution's backward pass gives: the input's, the weight's and the bias's.
+_FOR_INPUT = [True, False, False]
+_FOR_WEIGHT = [False, True, False]
+_FOR_BOTH = [True, True, False]
 _ROWS_OF_PATCHES = 4  # For each thread: about what its cache holds.
 _FEW_ROWS = 32
 _TRUNK = ("conv1", "conv2", "conv3", "hidden")
@@ -59,7 +63,7 @@ class TunedLayout(Layout):
         self.size = sum(self._sizes)
 
     def layers(self, flat: Tensor) -> list[Layer]:
-        """Views of the three convolutions, the hidden layer and the head."""
+        """Return views of the three convolutions, the hidden layer and the head."""
         parts = zip(flat.split(self._sizes), self._parts, strict=True)
         hidden, *trunk, hidden_bias, head, head_bias = (part.view(shape) for part, shape in parts)
         convolutions = [
@@ -76,11 +80,11 @@ class TunedLayout(Layout):
         layers["hidden"] = layers["hidden"]._replace(weight=hidden)
         layers["policy"] = Layer(head.weight[:-1], head.bias[:-1])
         layers["value"] = Layer(head.weight[-1:], head.bias[-1:])
-        return {
-            f"{name}.{kind}": view
-            for name, layer in layers.items()
-            for kind, view in layer._asdict().items()
-        }
+        views = {}
+        for name, layer in layers.items():
+            views[f"{name}.weight"] = layer.weight
+            views[f"{name}.bias"] = layer.bias
+        return views
 
 
 class Convolution(NamedTuple):
@@ -133,13 +137,14 @@ class TunedNetwork(Network):
         self.refresh(slice(None))
 
     def refresh(self, weight_slice: slice) -> None:
-        """Call it when these weights have changed."""
+        """Bring the bfloat16 copy of these weights up to date, after they have changed."""
         if self.dtype != self.weights.dtype:
             self._working_weights[weight_slice] = self.weights[weight_slice]
 
     def forward(self, frames: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Logits with the value as a last column, and each layer's input, for uint8 NHWC frames."""
-        inputs, features = [], frames.permute(0, 3, 1, 2).to(self.dtype)
+        """Return the logits with the value as a last column, and each layer's input."""
+        inputs = []
+        features = frames.permute(0, 3, 1, 2).to(self.dtype)
         for layer in self._scaled_convolutions():
             inputs.append(_regroup(features, layer.channels))
             features = self._convolve(inputs[-1], layer)
@@ -147,14 +152,15 @@ class TunedNetwork(Network):
         return functional.linear(hidden, *self._head), [*inputs, features, hidden]
 
     def freeze(self, rows: int) -> None:
-        """Packs the weights for oneDNN, which then need not reorder them at each call."""
+        """Pack the weights for oneDNN, which then need not reorder them at each call."""
         if not self.uses_onednn:
             return
         convolutions = []
         for layer, (channels, height, width) in zip(
             self._scaled_convolutions(), self.layout.input_shapes, strict=True
         ):
-            stride, size = [layer.stride[0]] * 2, [rows, channels, height, width]
+            stride = [layer.stride[0], layer.stride[0]]
+            size = [rows, channels, height, width]
             packed = _onednn._reorder_convolution_weight(
                 _regroup(layer.weight, channels), _NO_PADDING, stride, _NO_DILATION, 1, size
             )
@@ -178,7 +184,7 @@ class TunedNetwork(Network):
         return functional.linear(hidden, *self._head)
 
     def backward(self, gradient: Tensor, inputs: Sequence[Tensor]) -> Gradients:
-        """From the gradient of forward's outputs."""
+        """Return the weights' gradients, given the gradient of `forward`'s outputs."""
         *_, features, hidden = inputs
         hidden_gradient = _through_relu(gradient @ self._head.weight, hidden).to(self.dtype)
         small = [hidden_gradient.sum(0), gradient.T @ hidden, gradient.sum(0)]
@@ -186,7 +192,8 @@ class TunedNetwork(Network):
         gradient = self._linear(hidden_gradient, self._hidden.weight.T)
         gradient = gradient.view(features.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
         for depth in reversed(range(len(self._convolutions))):
-            layer, maps = self._convolutions[depth], inputs[depth]
+            layer = self._convolutions[depth]
+            maps = inputs[depth]
             gradient = _regroup(_through_relu(gradient, inputs[depth + 1]), len(layer.bias))
             by_pixel = gradient.permute(0, 2, 3, 1).flatten(0, 2)
             if depth == 0:
@@ -197,7 +204,7 @@ class TunedNetwork(Network):
             else:
                 gradient, weight_gradient, _ = _backward(gradient, maps, layer, _FOR_BOTH)
             # oneDNN's own sum for the bias is slower.
-            small[:0] = [weight_gradient.permute(0, 2, 3, 1), by_pixel.sum(0)]
+            small = [weight_gradient.permute(0, 2, 3, 1), by_pixel.sum(0), *small]
         flat = torch.cat([part.flatten() for part in small])
         return Gradients(flat, hidden_gradient, _flatten(features))
 
@@ -257,19 +264,24 @@ def _backward(
 
 
 def _weight_gradient_from_patches(gradient: Tensor, maps: Tensor, layer: Convolution) -> Tensor:
-    """Each output pixel's gradient times the patch that it saw, for a few rows at a time."""
+    """Sum each output pixel's gradient times the patch that it saw, a few rows at a time."""
     filters, channels, height, width = layer.weight.shape
     patches = maps.unfold(2, height, layer.stride[0]).unfold(3, width, layer.stride[1])
-    patches, gradient = patches.permute(0, 2, 3, 4, 5, 1), gradient.permute(0, 2, 3, 1)
+    patches = patches.permute(0, 2, 3, 4, 5, 1)
+    gradient = gradient.permute(0, 2, 3, 1)
     total = maps.new_zeros(filters, height * width * channels)
     rows = _ROWS_OF_PATCHES * torch.get_num_threads()
-    for own, its_patches in zip(gradient.split(rows), patches.split(rows), strict=True):
-        total.addmm_(own.reshape(-1, filters).T, its_patches.reshape(-1, total.shape[1]))
+    for piece_gradient, piece_patches in zip(
+        gradient.split(rows), patches.split(rows), strict=True
+    ):
+        total.addmm_(
+            piece_gradient.reshape(-1, filters).T, piece_patches.reshape(-1, total.shape[1])
+        )
     return total.view(filters, height, width, channels).permute(0, 3, 1, 2)
 
 
 def _regroup(maps: Tensor, channels: int) -> Tensor:
-    """The same channels-last rows, cut into pixels of this many channels."""
+    """Return the same channels-last rows, cut into pixels of this many channels."""
     count, present, height, _ = maps.shape
     if present == channels:
         return maps
@@ -281,7 +293,7 @@ def _flatten(features: Tensor) -> Tensor:
 
 
 def _through_relu(gradient: Tensor, output: Tensor) -> Tensor:
-    """In place."""
+    """Zero the gradient in place where the ReLU's output was zero, and return it."""
     return torch.ops.aten.threshold_backward.grad_input(gradient, output, 0, grad_input=gradient)
 
 

@@ -25,33 +25,36 @@ class TunedLearner(Learner):
         count: int,
     ) -> None:
         super().__init__(spec, network, frames)
-        self._network, self._workers = network, workers
+        self._network = network
+        self._workers = workers
         columns = network.layout.features
         self._pieces = cut_into_pieces(spec, count, ROWS_PER_THREAD * torch.get_num_threads())
         self._units = even_slices(HIDDEN, count)
         self._weight_slices = [
-            slice(own.start * columns, own.stop * columns) for own in self._units
+            slice(units.start * columns, units.stop * columns) for units in self._units
         ]
         self._small_slice = slice(HIDDEN * columns, None)
         self._gradient_parts: list[Tensor] = []
 
     def step(self, samples: Tensor, targets: Tensor) -> Tensor:
         self._gradient_parts = []  # Frees their memory for this step.
-        outputs, (small, hidden_gradient, features) = self._backpropagate_in_workers(
-            samples, targets
-        )
+        outputs, gradients = self._backpropagate_in_workers(samples, targets)
+        small, hidden_gradient, features = gradients
 
         def multiply(worker: int) -> tuple[Tensor, Tensor]:
-            own = hidden_gradient[:, self._units[worker]]
-            part = self._network.hidden_weight_gradient(own, features).flatten()
+            """Return a worker's part of the hidden weights' gradient, and its squared norm."""
+            unit_gradient = hidden_gradient[:, self._units[worker]]
+            part = self._network.hidden_weight_gradient(unit_gradient, features).flatten()
             return part, part.dot(part)
 
-        parts, squares = zip(*self._workers.run(multiply, len(self._units)), strict=True)
+        products = self._workers.run(multiply, len(self._units))
+        parts, squared_norms = zip(*products, strict=True)
         self._gradient_parts = [*parts, small]
         if self._ranks.count > 1:
             self._ranks.sum_gradient(self._gradient_parts)
-            squares = tuple(part.dot(part) for part in parts)
-        self.optimiser.begin_step(sum(squares, small.dot(small)).sqrt())
+            squared_norms = tuple(part.dot(part) for part in parts)
+        gradient_norm = sum(squared_norms, start=small.dot(small)).sqrt()
+        self.optimiser.begin_step(gradient_norm)
 
         def optimise(worker: int) -> None:
             self._apply(self._weight_slices[worker], parts[worker])
@@ -71,20 +74,22 @@ class TunedLearner(Learner):
     def _backpropagate_in_workers(
         self, samples: Tensor, targets: Tensor
     ) -> tuple[Tensor, Gradients]:
-        def by_rows(worker: int) -> list[tuple[Tensor, Gradients]]:
-            found = []
+        def backpropagate_share(worker: int) -> list[tuple[Tensor, Gradients]]:
+            results = []
             for piece in self._pieces[worker]:
                 self._ranks.check()
-                found.append(self._backpropagate(samples[piece], targets[piece]))
-            return found
+                results.append(self._backpropagate(samples[piece], targets[piece]))
+            return results
 
-        pieces = [
-            piece for found in self._workers.run(by_rows, len(self._pieces)) for piece in found
-        ]
-        outputs, gradients = zip(*pieces, strict=True)
-        smalls, hidden_gradient, features = zip(*gradients, strict=True)
+        piece_results = []
+        for worker_results in self._workers.run(backpropagate_share, len(self._pieces)):
+            piece_results += worker_results
+        outputs, gradients = zip(*piece_results, strict=True)
+        small_gradients, hidden_gradients, features = zip(*gradients, strict=True)
         joined = Gradients(
-            sum(smalls[1:], smalls[0]), torch.cat(hidden_gradient), torch.cat(features)
+            small=sum(small_gradients[1:], start=small_gradients[0]),
+            hidden_gradient=torch.cat(hidden_gradients),
+            features=torch.cat(features),
         )
         return torch.cat(outputs), joined
 

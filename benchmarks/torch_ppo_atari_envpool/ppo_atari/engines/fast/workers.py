@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -29,16 +30,18 @@ class Workers:
         ]
         self._threads: list[threading.Thread] = []
         try:
-            for queues in self._queues:
-                self._threads.append(
-                    start_thread(partial(_serve, *queues, torch.get_num_threads()))
-                )
+            for inbox, outbox in self._queues:
+                serve = partial(_serve, inbox, outbox, torch.get_num_threads())
+                self._threads.append(start_thread(serve))
         except RunFailed:
             self.close()
             raise
 
     def run(self, work: Callable[[int], T], count: int) -> list[T]:
-        """`work(worker)` on the first `count` at once. Errors are raised when all are done."""
+        """Call `work(worker)` on the first `count` workers at once, and return their results.
+
+        An error is raised only when all of them are done.
+        """
         others = self._queues[: count - 1]
         for worker, (inbox, _) in enumerate(others, start=1):
             inbox.put((work, worker))
@@ -61,7 +64,10 @@ class Workers:
 def _serve(inbox: SimpleQueue[Any], outbox: SimpleQueue[Any], kernel_threads: int) -> None:
     torch.set_num_threads(kernel_threads)
     cpus = os.sched_getaffinity(0)
-    while task := inbox.get():
+    while True:
+        task = inbox.get()
+        if task is None:
+            return
         work, worker = task
         try:
             with torch.no_grad():
@@ -72,5 +78,6 @@ def _serve(inbox: SimpleQueue[Any], outbox: SimpleQueue[Any], kernel_threads: in
 
 
 def even_slices(items: int, parts: int) -> list[slice]:
-    """Consecutive, and of lengths that differ by at most one."""
-    return [slice(items * part // parts, items * (part + 1) // parts) for part in range(parts)]
+    """Divide the items into consecutive slices, whose lengths differ by at most one."""
+    bounds = [items * part // parts for part in range(parts + 1)]
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
