@@ -75,6 +75,38 @@ def test_a_callers_envpool_gives_whole_games_with_unclipped_scores():
     assert game.score >= 25 * rewards[: game.pool_step].sum() > 0
 
 
+@pytest.mark.parametrize("clips", [True, False])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        vector_wrappers.RecordEpisodeStatistics,
+        vector_wrappers.NormalizeReward,
+        recorded_and_clipped_together,
+    ],
+)
+def test_ale_pys_clipping_gets_a_warning_under_any_wrapper(caplog, wrap, clips):
+    ale = pytest.importorskip("ale_py.vector_env")
+    VectorEnvFactory(wrap(ale.AtariVectorEnv("qbert", 1, reward_clipping=clips)))
+    assert ("scores may be clipped" in caplog.text) == clips
+
+
+def test_ale_pys_envs_are_refused_if_they_say_that_they_clip(caplog):
+    pytest.importorskip("ale_py")
+    with pytest.raises(Refused, match="reward_clipping=False"):
+        VectorEnvFactory(gym.make_vec("ALE/Pong-v5", 1))
+    VectorEnvFactory(gym.make_vec("ALE/Pong-v5", 1, reward_clipping=False))
+    assert "clipped" not in caplog.text
+
+
+def test_the_trial_for_clipping_changes_no_later_frame():
+    ale = pytest.importorskip("ale_py.vector_env")
+    tried, fresh = (ale.AtariVectorEnv("qbert", 1, repeat_action_probability=0.25) for _ in "ab")
+    VectorEnvFactory(tried)
+    assert np.array_equal(tried.reset(seed=3)[0], fresh.reset(seed=3)[0])
+    for actions in np.random.default_rng(0).integers(6, size=(100, 1)):
+        assert np.array_equal(tried.step(actions)[0], fresh.step(actions)[0])
+
+
 def own_envpool(game, **settings):
     import envpool
 
@@ -96,8 +128,17 @@ def test_ale_pys_games_are_told_apart_as_version_0_1_stored_them():
     stored = VectorEnvFactory(ale.AtariVectorEnv("pong", 1)).describe()
     assert stored.startswith("AtariVectorEnv ")
     recorded = vector_wrappers.RecordEpisodeStatistics(ale.AtariVectorEnv("pong", 1))
-    assert VectorEnvFactory(recorded).could_be(stored)
-    assert not VectorEnvFactory(ale.AtariVectorEnv("qbert", 1)).could_be(stored)
+    assert not VectorEnvFactory(recorded).could_be(stored)
+    stored_by_0_1 = stored.removesuffix(" under no vector wrapper")
+    assert VectorEnvFactory(recorded).could_be(stored_by_0_1)
+    assert not VectorEnvFactory(ale.AtariVectorEnv("qbert", 1)).could_be(stored_by_0_1)
+
+
+def test_a_resume_refuses_an_added_vector_wrapper():
+    folder = ppo_atari.train(Config(**SHORT), envs=cues(2)).output_dir
+    clipped = vector_wrappers.ClipReward(cues(2), 0, 0.1)
+    with pytest.raises(Refused, match="envs= is <Cue instance> under ClipReward"):
+        ppo_atari.train(Config(resume=folder, num_iterations=9), envs=clipped)
 
 
 def test_wrappers_tell_envs_apart_unless_they_only_look_on():
@@ -105,7 +146,7 @@ def test_wrappers_tell_envs_apart_unless_they_only_look_on():
         pass
 
     plain = VectorEnvFactory(cues(2))
-    assert plain.describe() == "<Cue instance>"
+    assert plain.describe() == "<Cue instance> under no vector wrapper"
     assert VectorEnvFactory(vector(RecordVideo(Cue()))).describe() == plain.describe()
     assert plain.could_be("<RecordVideo<Cue instance>>")
     assert not plain.could_be(VectorEnvFactory(vector(TimeLimit(Cue(), 5))).describe())
@@ -133,7 +174,7 @@ def test_games_differ_only_where_both_descriptions_tell(stored, present, is_same
 
 def test_a_model_is_evaluated_on_its_own_game_under_any_wrappers():
     folder = ppo_atari.train(Config(**SHORT), envs=vector(Generous(4), Generous(4))).output_dir
-    with pytest.raises(Refused, match="trained on <Generous instance>, and envs is <Cue instance>"):
+    with pytest.raises(Refused, match=r"trained on <Generous instance>.* envs is <Cue instance>"):
         ppo_atari.evaluate(folder, episodes=1, envs=cues(1))
     wrapped = vector(Lives(recorded_and_clipped(Generous(4))))
     assert ppo_atari.evaluate(folder, episodes=2, envs=wrapped).returns == [100, 100]

@@ -1,6 +1,5 @@
 """A caller's Gymnasium VectorEnv as a source of envs."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -12,16 +11,14 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy.typing import NDArray
 
 from ppo_atari.envs.base import Bools, EnvFactory, Frames, Pool, Spaces, Transition
+from ppo_atari.envs.clipping import check_ale_clipping
 from ppo_atari.envs.description import (
-    ALE_CLASS,
     AnyVectorEnv,
     could_be_the_same_envs,
     describe_envs,
     envpool_atari_settings,
 )
 from ppo_atari.errors import Refused
-
-log = logging.getLogger(__name__)
 
 SMALLEST_SIDE = 36  # The Nature CNN shrinks 36 pixels to one.
 
@@ -42,11 +39,7 @@ class VectorEnvFactory(EnvFactory):
         self.fixed_count = env.num_envs
         self._env = env
         self._first_action = int(actions.start)
-        if type(env).__name__ == ALE_CLASS:  # It does not say whether it clips.
-            log.warning(
-                "ale-py clips rewards unless it is made with reward_clipping=False, and the scores "
-                'are then clipped too: see "Your own envs" in docs/training.md'
-            )
+        check_ale_clipping(env)
 
     def open(self, envs: slice, seeds: Sequence[int], threads: int) -> Pool:
         return _VectorPool(envs, self._env, seeds[0], self._first_action, self._as_frames)
@@ -62,11 +55,11 @@ class VectorEnvFactory(EnvFactory):
 
     @cached_property
     def _description(self) -> str:
-        """It is made once, before the envs are opened, because making it may reset them."""
+        """Describe the envs only once, before they are opened, because that may reset them."""
         return describe_envs(self._env, self._as_frames)
 
     def _as_frames(self, observations: Any) -> Frames:
-        """Return them channels first. Stacked frames and their colours all become channels."""
+        """Return the observations channels first. Stacked frames and colours become channels."""
         if isinstance(observations, dict):
             observations = next(iter(observations.values()))
         batch = np.asarray(observations)
@@ -142,7 +135,8 @@ def _envs_that_report_games(env: AnyVectorEnv) -> Bools:
 
 def _image_layout(env: AnyVectorEnv) -> tuple[tuple[int, ...], int]:
     """Return an observation's shape, and the axis of its height."""
-    space = images = env.single_observation_space
+    space = env.single_observation_space
+    images = space
     if isinstance(space, Dict) and len(space) == 1:  # TorchRL names its one observation.
         (images,) = space.values()
     if not (isinstance(images, Box) and images.dtype == np.uint8 and len(images.shape) >= 2):
@@ -168,10 +162,11 @@ def _check_autoreset(env: AnyVectorEnv) -> None:
 def _check_synchronous(env: AnyVectorEnv) -> None:
     """envpool and ale-py can step only the first envs to be ready. 0 means all of them."""
     settings = getattr(env.unwrapped, "config", None)
-    batch = settings.get("batch_size") if isinstance(settings, dict) else None
-    batch = batch or getattr(env.unwrapped, "batch_size", None)
-    if isinstance(batch, int) and 0 < batch < env.num_envs:
+    batch_size = settings.get("batch_size") if isinstance(settings, dict) else None
+    if not batch_size:  # envpool has it in its settings, and ale-py as an attribute.
+        batch_size = getattr(env.unwrapped, "batch_size", None)
+    if isinstance(batch_size, int) and 0 < batch_size < env.num_envs:
         raise Refused(
-            f"envs has batch_size={batch} for its {env.num_envs} envs, and all must step "
+            f"envs has batch_size={batch_size} for its {env.num_envs} envs, and all must step "
             "together: make it without batch_size"
         )
