@@ -165,3 +165,20 @@ def test_every_parameter_group_follows_the_learning_rate():
     with patch.object(Adam, "in_torch", with_decay_for_filters):
         PlainOptimiser(Adam(1e-5), parameters, max_norm=9).step(0.5)
     assert torch.cat([*parameters.values()]).tolist() == pytest.approx([-0.5] * 4, rel=1e-3)
+
+
+def train_into_out(**flags):
+    config = ppo_atari.Config(**FLAGS | {"output_dir": "out", "auto_resume": True} | flags)
+    return ppo_atari.train(config, envs=cues(2))
+
+
+def test_rates_of_edited_and_shipped_code_are_kept_apart():
+    train_into_out(num_iterations=2)
+    with EDITS["the opposite gain"]():
+        edited = train_into_out(num_iterations=5)
+    assert (edited.rates, [earlier["rates"] for earlier in edited.earlier_rates]) == (3, [2])
+
+    shipped = train_into_out(num_iterations=6)
+    assert (shipped.rates, shipped.workload_changes) == (1, {})
+    edits = [earlier["conditions"].get("definitions") for earlier in shipped.earlier_rates]
+    assert edits == [None, "Ppo patched at Ppo.losses"]

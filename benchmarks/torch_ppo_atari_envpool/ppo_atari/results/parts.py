@@ -38,9 +38,9 @@ class Part(Outcome):
 
     @property
     def conditions(self) -> dict[str, Any]:
-        """Rates are averaged together only where these are equal."""
-        return {
-            **{name: self.config.get(name) for name in _SPEED_FLAGS},
+        """What its rates were measured on. Only rates with equal conditions are averaged."""
+        conditions = {name: self.config.get(name) for name in _SPEED_FLAGS}
+        conditions |= {
             "device": self.resources.device,
             "cpu_budget": self.resources.cpu_budget,
             "hostname": self.machine.hostname,
@@ -48,6 +48,9 @@ class Part(Outcome):
             "accelerator": self.machine.accelerator,
             "versions": self.versions,
         }
+        if self.edits:
+            conditions["definitions"] = self.edits
+        return conditions
 
     @property
     def went_wrong(self) -> bool:

@@ -167,7 +167,7 @@ class SelfCheckOutcome:
 
 @dataclass(frozen=True)
 class EarlierRates:
-    """Those from before a resume that changed the engine, the device or the machine."""
+    """The rates from before a resume that changed the engine, device, machine or code."""
 
     last_iteration: int
     rates: int
@@ -177,6 +177,8 @@ class EarlierRates:
 
     def __str__(self) -> str:
         named = ", ".join(f"{name} {self.conditions.get(name)}" for name in _TELLING_CONDITIONS)
+        if "definitions" in self.conditions:
+            named += f", {self.conditions['definitions']}"
         return (
             f"{self.steps_per_second:,.1f} steps/s from {counted(self.rates, 'rate')}, up to "
             f"iteration {self.last_iteration:,}, with {named}"
@@ -214,6 +216,12 @@ class Outcome:
     error: str | None = None
     diverged: bool = False
     """Whether it failed because its weights went wrong."""
+
+    @property
+    def edits(self) -> str | None:
+        """How the algorithm, optimiser and network differed from the shipped ones, if they did."""
+        change = self.workload_changes.get("definitions")
+        return str(change[-1]) if change else None
 
 
 @dataclass(kw_only=True)

@@ -243,7 +243,11 @@ def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -
     envs_follow_cpus = folder.config.num_envs is None
     if previous and previous.resources.cpu_budget == budget.count:
         envs_follow_cpus = previous.resources.envs_follow_cpus
-    changes = previous.workload_changes if previous else workload_changes(launcher)
+    if previous:
+        changes = dict(previous.workload_changes)
+        changes.pop("definitions", None)  # A resume keeps the flags, but may run other code.
+    else:
+        changes = workload_changes(launcher)
     return Part(
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
         trains=folder.has_training_left,
