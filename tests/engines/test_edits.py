@@ -182,3 +182,15 @@ def test_rates_of_edited_and_shipped_code_are_kept_apart():
     assert (shipped.rates, shipped.workload_changes) == (1, {})
     edits = [earlier["conditions"].get("definitions") for earlier in shipped.earlier_rates]
     assert edits == [None, "Ppo patched at Ppo.losses"]
+
+
+def test_a_finished_run_does_not_stand_for_other_code():
+    shipped = train_into_out()
+    with EDITS["tanh"]():
+        with pytest.raises(Refused, match=r"has NatureCnn patched .* had the shipped code"):
+            train_into_out()
+        edited = train_into_out(output_dir="edited")
+        assert train_into_out(output_dir="edited") == edited
+    assert train_into_out() == shipped
+    with pytest.raises(Refused, match=r"has the shipped code, .* had NatureCnn patched"):
+        train_into_out(output_dir="edited")

@@ -19,7 +19,7 @@ from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import CpuBudget, find_budget, pinned
 from ppo_atari.host.memory import check_fits
 from ppo_atari.launch.protocol import LauncherInfo
-from ppo_atari.networks import find_architecture
+from ppo_atari.networks import NETWORKS, find_architecture
 from ppo_atari.networks.base import Architecture, constructor_of, forward
 from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.ranks import Ranks
@@ -99,7 +99,7 @@ def plan_training(
     resolved = config.resolved(
         hardware.budget.count, hardware.is_accelerated, world_size, most_rates
     )
-    edits = _find_edits(resolved, network)
+    edits = find_edits(resolved)
     if edits:
         _announce_edits(edits, resolved, hardware.process.launcher)
     resolved = choose_engine(resolved, games.spaces)
@@ -108,15 +108,15 @@ def plan_training(
     return Plan(resolved, games, network, hardware, edits)
 
 
-def _find_edits(config: ResolvedConfig, network: Architecture) -> list[str]:
+def find_edits(config: ResolvedConfig) -> list[str]:
+    """Say how the code that would train differs from the definitions that the flags promise."""
+    promised = promised_definitions(config.algorithm, config.network)
     algorithm = ALGORITHMS[config.algorithm](config)
-    used = {
-        "algorithm": type(algorithm),
-        "optimiser": type(algorithm.optimiser),
-        "network": constructor_of(network.factory),
-    }
+    used: dict[str, object] = {"algorithm": type(algorithm), "optimiser": type(algorithm.optimiser)}
+    if "network" in promised:
+        used["network"] = constructor_of(NETWORKS[config.network](config))
     edits = []
-    for role, definition in promised_definitions(config.algorithm, config.network).items():
+    for role, definition in promised.items():
         edit = describe_edit(definition, used[role])
         if edit:
             edits.append(edit)
