@@ -1,5 +1,7 @@
 """A caller's envs: their true scores, and telling them from other envs."""
 
+import shutil
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -137,3 +139,13 @@ def test_a_model_is_evaluated_on_its_own_game_under_any_wrappers():
         ppo_atari.evaluate(folder, episodes=1, envs=cues(1))
     wrapped = vector(Lives(recorded_and_clipped(Generous(4))))
     assert ppo_atari.evaluate(folder, episodes=2, envs=wrapped).returns == [100, 100]
+
+
+def test_ale_pys_game_with_another_first_frame_is_refused_with_the_way_on():
+    ale = pytest.importorskip("ale_py.vector_env")
+    folder = ppo_atari.train(Config(**SHORT), envs=ale.AtariVectorEnv("breakout", 2)).output_dir
+    envs = ale.AtariVectorEnv("breakout", 1, use_fire_reset=False)
+    with pytest.raises(Refused, match=r"another game, or has other settings .* copy model\.pt"):
+        ppo_atari.evaluate(folder, envs=envs)
+    copy = shutil.copy(folder / "model.pt", "model.pt")
+    assert ppo_atari.evaluate(copy, episodes=1, envs=envs, max_episode_steps=5).lengths == [5]

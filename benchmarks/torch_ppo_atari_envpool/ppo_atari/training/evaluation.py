@@ -16,7 +16,7 @@ from ppo_atari.config.config import CUSTOM_ENVS, FRAMES_PER_STEP, EvalConfig
 from ppo_atari.config.flags import PROTOCOL
 from ppo_atari.envs.atari import AtariFactory, AtariPool, find_envs
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Frames, Pool
-from ppo_atari.envs.description import could_be_the_same_game, describe_atari_game
+from ppo_atari.envs.description import ALE_CLASS, could_be_the_same_game, describe_atari_game
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.launch.protocol import LauncherInfo
@@ -98,11 +98,18 @@ def _check_same_game(envs: EnvFactory, model: Model, file: Path) -> None:
     else:
         trained_on = model.config.env_id
         stored = describe_atari_game(trained_on)
-    if stored and not could_be_the_same_game(stored, present):
+    if not stored or could_be_the_same_game(stored, present):
+        return
+    mismatch = f"{file} was trained on {trained_on}, and envs is {present}"
+    if stored.startswith(ALE_CLASS):
         raise Refused(
-            f"{file} was trained on {trained_on}, and envs is {present}: give the same game, or "
-            "play another with the module that load_policy gives"
+            f"{mismatch}. Their first frames differ, so envs is another game, or has other "
+            "settings that change the first frame, such as noop_max or use_fire_reset: make envs "
+            f"as in training, or copy {file.name} to a new folder and evaluate that"
         )
+    raise Refused(
+        f"{mismatch}: give the same game, or play another with the module that load_policy gives"
+    )
 
 
 def _trained_network(model: Model, custom: NetworkFactory | None, file: Path) -> nn.Module:
