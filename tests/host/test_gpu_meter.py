@@ -54,24 +54,29 @@ def test_a_missing_sensor_is_no_error_and_no_zero(missing):
     assert (watts, health) == (None, GpuHealth(health.uuid, health.driver))
 
 
+def faults_of(health):
+    names = ("corrected_ecc_errors", "uncorrected_ecc_errors", "earlier_uncorrected_ecc_errors")
+    names += ("row_remap_pending", "row_remap_failed")
+    return {name: getattr(health, name) for name in names if getattr(health, name)}
+
+
 def test_a_healthy_gpu_has_no_fault_though_it_has_remapped_rows_in_the_past():
     health = metered()[1]
-    assert (health.faults, health.unread, health.ecc_enabled) == ([], None, True)
+    assert (faults_of(health), health.unread, health.ecc_enabled) == ({}, None, True)
     assert (health.pcie_width, health.max_pcie_width, health.max_temperature) == (8, 16, 71)
 
 
 @pytest.mark.parametrize(
-    ("sickness", "said"),
+    ("sickness", "fault"),
     [
-        ({"earlier": 2}, "2 uncorrected ECC errors before the run"),
-        ({"remaps": (1, 0)}, "remap pending"),
-        ({"remaps": (1, 0), "unsupported": ["RemappedRows"]}, "remap pending"),
-        ({"remaps": (0, 1)}, "failed to remap"),
+        ({"earlier": 2}, {"earlier_uncorrected_ecc_errors": 2}),
+        ({"remaps": (1, 0)}, {"row_remap_pending": True}),
+        ({"remaps": (1, 0), "unsupported": ["RemappedRows"]}, {"row_remap_pending": True}),
+        ({"remaps": (0, 1)}, {"row_remap_failed": True}),
     ],
 )
-def test_what_was_wrong_before_the_run_is_a_fault(sickness, said):
-    (fault,) = metered(**sickness)[1].faults
-    assert said in fault
+def test_what_was_wrong_before_the_run_is_a_fault(sickness, fault):
+    assert faults_of(metered(**sickness)[1]) == fault
 
 
 def test_a_lost_gpu_is_not_taken_for_one_without_sensors():

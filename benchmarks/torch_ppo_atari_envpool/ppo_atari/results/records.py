@@ -61,20 +61,6 @@ class GpuHealth:
     """Why the driver would not answer, if it should have."""
 
     @property
-    def faults(self) -> list[str]:
-        corrected, uncorrected = self.corrected_ecc_errors or 0, self.uncorrected_ecc_errors or 0
-        earlier = self.earlier_uncorrected_ecc_errors or 0
-        found = {
-            f"had new ECC errors: {uncorrected:,} uncorrected and {corrected:,} corrected": (
-                corrected or uncorrected
-            ),
-            f"had {counted(earlier, 'uncorrected ECC error')} before the run": earlier,
-            "has a row remap pending, and needs a reset": self.row_remap_pending,
-            "has failed to remap a row of its memory": self.row_remap_failed,
-        }
-        return [text for text, is_so in found.items() if is_so]
-
-    @property
     def was_read(self) -> bool:
         readings = (self.clock_mhz, self.power_limit_watts, self.throttled_share, self.ecc_enabled)
         return any(x is not None for x in (*readings, self.uncorrected_ecc_errors))

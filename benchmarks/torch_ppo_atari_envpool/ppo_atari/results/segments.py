@@ -182,15 +182,26 @@ def _worst_health(parts: Sequence[Part], labelled: Part) -> list[GpuHealth]:
 
     gpus = []
     for uuid, readings in readings_by_uuid.items():
-        worst = max(reversed(readings), key=lambda gpu: (gpu.throttled, len(gpu.faults)))
+        worst = max(reversed(readings), key=lambda gpu: (gpu.throttled, _count_faults(gpu)))
         worst = replace(
             worst,
             corrected_ecc_errors=_total(gpu.corrected_ecc_errors for gpu in readings),
             uncorrected_ecc_errors=_total(gpu.uncorrected_ecc_errors for gpu in readings),
         )
-        if uuid in current_uuids or worst.throttled or worst.faults:
+        if uuid in current_uuids or worst.throttled or _count_faults(worst):
             gpus.append(worst)
     return gpus
+
+
+def _count_faults(gpu: GpuHealth) -> int:
+    """Return how many kinds of memory fault a reading shows."""
+    faults = (
+        gpu.corrected_ecc_errors or gpu.uncorrected_ecc_errors,
+        gpu.earlier_uncorrected_ecc_errors,
+        gpu.row_remap_pending,
+        gpu.row_remap_failed,
+    )
+    return sum(1 for fault in faults if fault)
 
 
 def _total(counts: Iterable[int | None]) -> int | None:
