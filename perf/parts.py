@@ -84,7 +84,7 @@ def logging_part() -> dict[str, float]:
             RunState(config.resolved(1, False, 1), read_parts(Path(scratch, "a"))),
             OpenRun(config.with_defaults()),
         )
-        with opened.closing:
+        with opened.exit_stack:
             files = Files(Path(scratch, "b"), run, opened)
             return {"logging": milliseconds(lambda: files.record(iterations[0]))}
 

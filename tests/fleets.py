@@ -142,7 +142,7 @@ def _store(output, config, part, iterations):
     opened = OpenRun(config)
     with ExitStack() as stack:
         stack.enter_context(mock.patch("os.fsync"))  # Thousands of them would take minutes.
-        stack.enter_context(opened.closing)
+        stack.enter_context(opened.exit_stack)
         files = Files(output, RunState(config, [part]), opened)
         for iteration in iterations:
             part.counters.add(iteration.steps, iteration.seconds, False, [])

@@ -104,7 +104,7 @@ def test_a_signal_to_one_rank_stops_both_and_the_run_resumes(spawn, refused, sim
     assert result_in("out")["status"] == "interrupted"
     assert result_in("out")["resources"]["cpus_shared"] == (len(os.sched_getaffinity(0)) < 2)
 
-    assert "trained by 2 rank(s)" in refused("train", "--resume", "out")
+    assert "trained by 2 ranks" in refused("train", "--resume", "out")
     done = len(lines_in("out"))
     resume = partial(scenarios.command, "train", resume="out", max_seconds=1e-6)
     as_ranks(simulators, resume, resume)

@@ -81,7 +81,7 @@ def evaluate(
 def load_policy(
     path: str | os.PathLike[str], network: "NetworkFactory | None" = None
 ) -> "nn.Module":
-    """The policy in a model file, a checkpoint or an output folder, on the CPU.
+    """Return the policy in a model file, a checkpoint or an output folder, on the CPU.
 
     It maps float frames from 0 to 1, channels first, to `(logits, value)`.
     """
@@ -93,8 +93,10 @@ def load_policy(
 
 
 def _check_factory(network: object) -> None:
+    if network is None:
+        return
     is_module = hasattr(network, "forward") and not isinstance(network, type)
-    if network is not None and (is_module or not callable(network)):
+    if is_module or not callable(network):
         raise Refused(
             f"network is a {type(network).__name__}: give a class or a function that makes a "
             "torch.nn.Module from (frame_shape, actions)"
@@ -162,10 +164,12 @@ def _refuse_other_code(folder: "OpenRun", result: StoredResult) -> None:
 
 
 def _for_custom_envs(config: Config, envs: "VectorEnv[Any, Any, Any]") -> Config:
+    """Return the config with the count and the name of a caller's envs, or refuse its flags."""
     if config.num_envs not in (None, envs.num_envs):
         raise Refused(f"num_envs is {config.num_envs}, and envs has {envs.num_envs}: leave it out")
     given = config.given
-    if config.num_envs is not None:  # It hides this one, which a result's `config` has too.
+    if config.num_envs is not None:
+        # A config that was copied from a result has both, and envs_per_cpu then has no effect.
         given.pop("envs_per_cpu", None)
     for name in flags_marked(Needs.ENVPOOL):
         if name in given and given[name] != getattr(TrainingFlags, name):

@@ -20,7 +20,7 @@ class Evaluation:
     """The game's protocol, its time limit, and how the actions were chosen."""
     file: str | None = None
     steps: int | None = None
-    """The file whose weights played, and the steps that they were trained for, if it says."""
+    """How many steps the weights in `file` were trained for, if the file says."""
 
     @property
     def mean(self) -> float:
@@ -31,7 +31,12 @@ class Evaluation:
         return statistics.pstdev(self.returns)
 
     def as_json(self) -> dict[str, Any]:
-        figures = {"mean": self.mean, "std": self.std, "count": len(self.returns)}
         cut_at = self.settings.get("max_episode_steps") if self.truncated else None
-        normalised = {"human_normalised": human_normalised(self.env_id, self.mean, cut_at)}
-        return {"schema": SCHEMA} | figures | normalised | vars(self)
+        return {
+            "schema": SCHEMA,
+            "mean": self.mean,
+            "std": self.std,
+            "count": len(self.returns),
+            "human_normalised": human_normalised(self.env_id, self.mean, cut_at),
+            **vars(self),
+        }

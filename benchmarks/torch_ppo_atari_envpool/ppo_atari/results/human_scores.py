@@ -69,8 +69,14 @@ _PUBLISHED_TIME_LIMIT = 27_000  # Steps.
 
 
 def human_normalised(env_id: str, score: float, cut_at: int | None = None) -> float | None:
-    """0 is random play, and 1 is human. None if no score is published, or games were cut early."""
-    if env_id not in RANDOM_AND_HUMAN or (cut_at or _PUBLISHED_TIME_LIMIT) < _PUBLISHED_TIME_LIMIT:
+    """Return the score on a scale where 0 is random play and 1 is human play.
+
+    Return None if the game has no published scores, or if games were cut at `cut_at` steps, before
+    the published time limit.
+    """
+    if env_id not in RANDOM_AND_HUMAN:
+        return None
+    if cut_at and cut_at < _PUBLISHED_TIME_LIMIT:
         return None
     random, human = RANDOM_AND_HUMAN[env_id]
     return (score - random) / (human - random)

@@ -61,6 +61,8 @@ def read_iterations(folder: Path, last: int | None = None) -> list[LoggedIterati
 
 
 def read_log(path: Path, record: type[T]) -> Iterator[T]:
-    """A run that was killed as it began may have no log yet."""
-    lines = read_json_lines(path) if path.exists() else ()
-    return (parsed(line, record, where) for where, line in lines)
+    """Yield each line of a log as a record."""
+    if not path.exists():  # A run that was killed as it began may have no log yet.
+        return
+    for where, line in read_json_lines(path):
+        yield parsed(line, record, where)

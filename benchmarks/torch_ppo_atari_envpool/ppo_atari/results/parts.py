@@ -1,4 +1,4 @@
-"""A run's parts: what each process that worked on it was, found and came to.
+"""A run's parts: the set-up, the findings and the ending of each process that worked on it.
 
 A part is one life of the process, from a start or a resume to its end. It holds plain facts about
 that process, which no other changes. results/segments.py puts them together when they are read.
@@ -30,11 +30,11 @@ class Part(Outcome):
     trains: bool = True
     """False if nothing was left but to finish the run."""
     counters: RunCounters = field(default_factory=RunCounters)
-    """The whole run's, except that the rates are those of the part's own segment."""
+    """The totals of the whole run, except that the rates are only those of this part's segment."""
     given: dict[str, Any] | None = None
-    """The flags by which its command chose what is learned. None if a checkpoint chose."""
+    """The flags of its command that decide what is learned. None if it resumed a checkpoint."""
     variables: dict[str, str | None] = field(default_factory=dict)
-    """Those of the workload's `env:`. None stands for a value that may be a secret."""
+    """The variables of the workload's `env:`. None stands for a value that may be a secret."""
 
     @property
     def conditions(self) -> dict[str, Any]:
@@ -63,9 +63,11 @@ class Part(Outcome):
 
     @property
     def is_in_effect(self) -> bool:
-        """Whether it changes the run. One that follows saved work must first have work of its own.
+        """Whether the part counts towards the run's length, labels and verdict.
 
-        Where nothing was left to train, its work is the final check and the model.
+        A part that starts the run always counts. One that resumes it counts once it has trained an
+        iteration, so a resume that fails at its start leaves the run as it was. One that had
+        nothing left to train counts once it has finished the run, or found the weights to be bad.
         """
         if self.number == 0 or self.after_iteration == 0:
             return True
@@ -87,7 +89,9 @@ def outcome_of(record: Outcome) -> dict[str, Any]:
 def read_parts(folder: Path) -> list[Part]:
     """Return every part that the folder holds, in order, whether or not it is in effect."""
     latest = {part.number: part for part in read_log(folder / PARTS_FILE, Part)}
-    parts = [latest[number] for number in sorted(latest)] or _parts_of_an_old_result(folder)
+    parts = [latest[number] for number in sorted(latest)]
+    if not parts:
+        parts = _parts_of_an_old_result(folder)
     if parts and parts[0].counters.steps and not parts[0].counters.iterations:
         _count_iterations(parts[0], folder)
     return parts

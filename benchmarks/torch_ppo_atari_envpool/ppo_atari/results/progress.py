@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from ppo_atari.util.records import stored_as, to_json
 
 PHASES = ("emulation", "inference", "transfer", "update", "communication", "other")
+RECENT_GAMES = 20
 
 
 @dataclass(frozen=True)
@@ -43,34 +44,31 @@ class Iteration:
     device_seconds: float | None = None
     """For how long the accelerator had work, the gaps between its kernels included."""
     loss: float | None = None
-    """The losses with their coefficients."""
+    """The sum of the losses, each multiplied by its coefficient."""
     policy_lag: int = 0
-    """The updates that came between its rollout's weights and its own update."""
+    """How many updates the weights had between this iteration's rollout and its update."""
     learner_seconds: float | None = None
     """For how long the accelerator worked on an update that ran beside a rollout."""
     rank_phases: list[dict[str, float]] = field(default_factory=list)
-    """Each rank's own, if there are several."""
+    """The phases of each rank, if there are several ranks."""
     checkpoint_seconds: float = 0.0
-    """Those of its `seconds` that went to saving a checkpoint."""
+    """The part of `seconds` that went to saving a checkpoint."""
 
     @property
     def steps_per_second(self) -> float:
         return self.steps / self.seconds
 
     def as_json(self) -> dict[str, Any]:
-        plain = {name: v for name, v in vars(self).items() if name not in ("losses", "episodes")}
-        return plain | self.losses
-
-
-# A run's running totals.
-
-
-RECENT_GAMES = 20
+        """Return the line of iterations.jsonl. The games have a log of their own."""
+        values = dict(vars(self))
+        del values["episodes"]
+        del values["losses"]
+        return values | self.losses
 
 
 @dataclass
 class RunCounters:
-    """A checkpoint stores them."""
+    """A run's running totals, which a checkpoint stores."""
 
     iterations: int = 0
     steps: int = 0
@@ -106,10 +104,9 @@ class RunCounters:
         self.measured_seconds += seconds
 
     def note_target(self, target: float) -> None:
-        if self.target_steps is not None:
+        """Note the steps and the time at which the recent games first reach the target score."""
+        if self.target_steps is not None or len(self.recent_scores) != RECENT_GAMES:
             return
-        if (
-            len(self.recent_scores) == RECENT_GAMES
-            and statistics.fmean(self.recent_scores) >= target
-        ):
-            self.target_steps, self.target_seconds = self.steps, self.seconds
+        if statistics.fmean(self.recent_scores) >= target:
+            self.target_steps = self.steps
+            self.target_seconds = self.seconds

@@ -13,26 +13,34 @@ from ppo_atari.util.text import counted, figure
 
 SCHEMA = 1
 
-RESULT_FILE, ITERATIONS_FILE, EPISODES_FILE = "result.json", "iterations.jsonl", "episodes.jsonl"
+RESULT_FILE = "result.json"
 PARTS_FILE = "parts.jsonl"
-MODEL_FILE, CHECKPOINT_FILE, VIDEO_FILE = "model.pt", "checkpoint.pt", "game.mp4"
-SWEEP_FILE, SWEEP_PLOT_FILE = "sweep.json", "sweep.png"
+ITERATIONS_FILE = "iterations.jsonl"
+EPISODES_FILE = "episodes.jsonl"
+MODEL_FILE = "model.pt"
+CHECKPOINT_FILE = "checkpoint.pt"
+VIDEO_FILE = "game.mp4"
+SWEEP_FILE = "sweep.json"
+SWEEP_PLOT_FILE = "sweep.png"
 
+Status = Literal["running", "ok", "interrupted", "failed"]
 
-# What a GPU's driver said of it during a run. None is a sensor that it lacks.
+_CONDITIONS_TO_SHOW = ("engine", "device", "cpu_budget", "hostname")
 
 
 @dataclass(frozen=True)
 class Energy:
-    """The GPUs' own, over the measured iterations."""
+    """The energy that the GPUs alone used during the measured iterations."""
 
     joules_per_step: float
     mean_watts: float
-    """Of each GPU."""
+    """The mean power of one GPU."""
 
 
 @dataclass(frozen=True)
 class GpuHealth:
+    """What a GPU's driver said of it during a run. None stands for a sensor that it lacks."""
+
     uuid: str
     driver: str | None = None
     clock_mhz: float | None = None
@@ -42,16 +50,16 @@ class GpuHealth:
     power_limit_watts: float | None = None
     throttled: bool = False
     throttled_share: float | None = None
-    """Of the readings. Running at the power limit does not count."""
+    """The share of readings that were throttled. Running at the power limit does not count."""
     throttle_reasons: list[str] = field(default_factory=list)
     corrected_ecc_errors: int | None = None
-    """New ones, during the run."""
+    """This count and the next are of new errors, during the run."""
     uncorrected_ecc_errors: int | None = None
     ecc_enabled: bool | None = None
     earlier_uncorrected_ecc_errors: int | None = None
-    """From before the run, since the driver was loaded."""
+    """The errors between the loading of the driver and the start of the run."""
     row_remap_pending: bool | None = None
-    """Before Ampere: whether pages wait to be retired."""
+    """On GPUs before Ampere, it says whether pages wait to be retired."""
     row_remap_failed: bool | None = None
     pcie_width: int | None = None
     """The widest while measuring."""
@@ -62,16 +70,15 @@ class GpuHealth:
 
     @property
     def was_read(self) -> bool:
-        readings = (self.clock_mhz, self.power_limit_watts, self.throttled_share, self.ecc_enabled)
-        return any(x is not None for x in (*readings, self.uncorrected_ecc_errors))
-
-
-# result.json: as typed records for our own code, and as the `Result` that callers get.
-
-
-Status = Literal["running", "ok", "interrupted", "failed"]
-
-_TELLING_CONDITIONS = ("engine", "device", "cpu_budget", "hostname")
+        """Whether the driver gave any of the main readings."""
+        readings = (
+            self.clock_mhz,
+            self.power_limit_watts,
+            self.throttled_share,
+            self.ecc_enabled,
+            self.uncorrected_ecc_errors,
+        )
+        return any(reading is not None for reading in readings)
 
 
 @dataclass(kw_only=True)
@@ -145,9 +152,9 @@ class Contention:
 class SelfCheckOutcome:
     passed: bool
     checked: list[str]
-    """before, after, or both."""
+    """When it ran: "before" the measurement, "after" it, or both."""
     errors: dict[str, float | None]
-    """By tensor. None is not finite."""
+    """The relative error of each tensor. None stands for one that is not finite."""
     tolerances: dict[str, float]
 
 
@@ -162,7 +169,7 @@ class EarlierRates:
     """What they were measured on."""
 
     def __str__(self) -> str:
-        named = ", ".join(f"{name} {self.conditions.get(name)}" for name in _TELLING_CONDITIONS)
+        named = ", ".join(f"{name} {self.conditions.get(name)}" for name in _CONDITIONS_TO_SHOW)
         if "definitions" in self.conditions:
             named += f", {self.conditions['definitions']}"
         return (
@@ -176,7 +183,7 @@ class Outcome:
     """What is stored both of one part of a run, and of the whole run."""
 
     config: dict[str, Any]
-    """Each flag by its name."""
+    """The value of each flag, by its name."""
     resources: Resources
     machine: Machine = field(default_factory=Machine)
     versions: dict[str, str] = field(default_factory=dict)
@@ -185,13 +192,13 @@ class Outcome:
     flop_per_step: int | None = None
     own_envs: str | None = None
     own_network: str | None = None
-    """What tells a caller's own from another."""
+    """This and `own_envs` describe what a caller passed in, so that a resume can compare it."""
     workload_changes: dict[str, list[Any]] = field(default_factory=dict)
-    """By flag: the named workload's own value, and the one that ran."""
+    """For each flag that was changed: the named workload's value, and the value that ran."""
     earlier_lengths: list[int] = field(default_factory=list)
-    """In steps, if a resume has lengthened the run. A part has only the one that it grew from."""
+    """The run's lengths in steps before resumes lengthened it. A part has only the last of them."""
     earlier_rates: list[EarlierRates] = field(default_factory=list)
-    """A result's are derived from its parts. A part has any only if an older release wrote them."""
+    """A result derives these from its parts. A part has them only if an old release wrote them."""
     limit: Limit | None = None
     contention: Contention | None = None
     energy: Energy | None = None
@@ -212,6 +219,8 @@ class Outcome:
 
 @dataclass(kw_only=True)
 class StoredResult(Outcome):
+    """result.json as typed records, for our own code. Callers get a `Result`."""
+
     steps: int = 0
     seconds: float = 0.0
     rates: int = 0
@@ -225,6 +234,7 @@ class StoredResult(Outcome):
         return self.earlier_rates[-1].last_iteration if self.earlier_rates else 0
 
     def exported(self, folder: Path | None) -> "Result":
+        """Return the result as callers get it, with dicts in place of records."""
         return Result(folder, **to_json(self))
 
 
@@ -268,20 +278,31 @@ class Result:
 
 
 def excess(error: float | None, tolerance: float) -> float:
-    """A self-check's error over its tolerance: more than 1 is a mismatch. None is not finite."""
-    if error is None or (error and not tolerance):
+    """Return a self-check's error divided by its tolerance. More than 1 is a mismatch."""
+    if error is None:  # The tensor was not finite.
         return math.inf
-    return error and error / tolerance
+    if error == 0:
+        return 0.0
+    if tolerance == 0:
+        return math.inf
+    return error / tolerance
 
 
 def merged_checks(
     checks: Sequence[SelfCheckOutcome], checked: list[str]
 ) -> SelfCheckOutcome | None:
-    """Several as one, with each tensor's largest error."""
+    """Merge several self-checks into one, which has each tensor's largest error."""
+    if not checks:
+        return None
     errors: dict[str, float | None] = {}
+    tolerances: dict[str, float] = {}
     for check in checks:
+        tolerances |= check.tolerances
         for tensor, error in check.errors.items():
-            errors[tensor] = max(error, errors.get(tensor, 0.0), key=lambda one: excess(one, 1))
-    tolerances = {name: most for check in checks for name, most in check.tolerances.items()}
+            largest = errors.get(tensor, 0.0)
+            if error is None or largest is None:
+                errors[tensor] = None
+            else:
+                errors[tensor] = max(error, largest)
     passed = all(check.passed for check in checks)
-    return SelfCheckOutcome(passed, checked, errors, tolerances) if checks else None
+    return SelfCheckOutcome(passed, checked, errors, tolerances)

@@ -1,6 +1,6 @@
 """A run as its parts make it: which rates belong together, and the content of result.json.
 
-A segment is a row of parts that ran under the same conditions, so that their rates are averaged.
+A segment is made of consecutive parts that ran under the same conditions. Its rates are averaged.
 """
 
 import math
@@ -30,15 +30,18 @@ class Segment(NamedTuple):
     variables: dict[str, str | None] | None
     """The workload's `env:`. None in a folder of a release that did not store it."""
     iterations: list[LoggedIteration]
-    """The measured ones, without the warm-up."""
+    """The measured iterations, without the warm-up."""
 
 
 def read_segments(folder: Path) -> list[Segment]:
     """Return a folder's segments, oldest first. The last has the run's rate and its ending."""
     logged = read_iterations(folder)
-    parts = in_effect(read_parts(folder)) if (folder / PARTS_FILE).exists() else []
-    if parts:
-        return split_into_segments(parts, logged)
+    if (folder / PARTS_FILE).exists():
+        parts = in_effect(read_parts(folder))
+        if parts:
+            return split_into_segments(parts, logged)
+
+    # Earlier releases kept only result.json.
     stored = read_result(folder)
     measured = [line for line in logged if not line.warmup]
     if stored.earlier_rates:
@@ -51,8 +54,8 @@ def split_into_segments(parts: Sequence[Part], logged: Sequence[LoggedIteration]
     groups = _grouped_by_conditions(parts)
     starts = [min(part.after_iteration for part in group) for group in groups]
     # A resume goes back to its checkpoint, and so replaces all that was logged after that.
-    final_end = math.inf if parts[-1].status == "running" else parts[-1].counters.iterations
-    ends = [min(starts[index + 1 :], default=final_end) for index in range(len(groups))]
+    ends: list[float] = [min(starts[later:]) for later in range(1, len(groups))]
+    ends.append(math.inf if parts[-1].status == "running" else parts[-1].counters.iterations)
 
     measured = [line for line in logged if not line.warmup]
     numbers = [line.iteration for line in measured]
@@ -64,25 +67,26 @@ def split_into_segments(parts: Sequence[Part], logged: Sequence[LoggedIteration]
     for group, start, end in zip(groups, starts, ends, strict=True):
         iterations = measured[bisect_right(numbers, start) : bisect_right(numbers, end)]
         lengths |= lengths_of(group)
-        labelled = _last_that_trains(group)
+        last_trained = _last_that_trains(group)
         result = result_of(group, earlier_rates)
-        result.earlier_lengths = _shorter_lengths(lengths, labelled)
-        segments.append(Segment(result, labelled.variables, iterations))
+        result.earlier_lengths = _shorter_lengths(lengths, last_trained)
+        segments.append(Segment(result, last_trained.variables, iterations))
         if iterations and group is not groups[-1]:
-            earlier_rates.append(_set_aside(iterations, int(end), labelled))
+            earlier_rates.append(_as_earlier_rates(iterations, int(end), last_trained))
     return segments
 
 
 def result_of(parts: Sequence[Part], earlier_rates: Sequence[EarlierRates] = ()) -> StoredResult:
-    """Return the view of these parts: the last one's ending, and the worst of their findings.
+    """Return the result of these parts: the last one's ending, and the worst of their findings.
 
-    Its labels, such as the flags and the machine, are those under which the rate was measured.
+    The flags, the machine and the other labels come from the last part that trained, because the
+    rate was measured there.
     """
     last = parts[-1]
     counters = last.counters
-    labelled = _last_that_trains(parts)
+    last_trained = _last_that_trains(parts)
     result = replace(
-        StoredResult(**outcome_of(labelled)),
+        StoredResult(**outcome_of(last_trained)),
         started_at=parts[0].started_at,
         status=last.status,
         error=last.error,
@@ -93,11 +97,11 @@ def result_of(parts: Sequence[Part], earlier_rates: Sequence[EarlierRates] = ())
         steps_per_second=counters.steps_per_second,
         recent_return=counters.recent_return,
         earlier_rates=list(earlier_rates),
-        earlier_lengths=_shorter_lengths(lengths_of(parts), labelled),
-        self_check=_all_checks(parts, labelled),
-        gpus=_worst_health(parts, labelled),
+        earlier_lengths=_shorter_lengths(lengths_of(parts), last_trained),
+        self_check=_all_checks(parts, last_trained),
+        gpus=_worst_health(parts, last_trained),
     )
-    score = labelled.config.get("target_return")
+    score = last_trained.config.get("target_return")
     if score is not None:
         is_reached = counters.target_steps is not None
         result.target = Target(score, is_reached, counters.target_steps, counters.target_seconds)
@@ -122,11 +126,13 @@ def lengths_of(parts: Sequence[Part]) -> set[int]:
 
 def _length_of(part: Part) -> int:
     steps = part.config.get("total_timesteps")
-    return int(steps) if isinstance(steps, int | float) and math.isfinite(steps) else 0
+    if isinstance(steps, int | float) and math.isfinite(steps):
+        return int(steps)
+    return 0  # The stored flags are damaged.
 
 
-def _shorter_lengths(lengths: set[int], labelled: Part) -> list[int]:
-    return sorted(steps for steps in lengths if steps < _length_of(labelled))
+def _shorter_lengths(lengths: set[int], last_trained: Part) -> list[int]:
+    return sorted(steps for steps in lengths if steps < _length_of(last_trained))
 
 
 def _grouped_by_conditions(parts: Sequence[Part]) -> list[list[Part]]:
@@ -143,10 +149,10 @@ def _last_that_trains(parts: Sequence[Part]) -> Part:
     return training[-1] if training else parts[-1]
 
 
-def _set_aside(iterations: Sequence[LoggedIteration], end: int, labelled: Part) -> EarlierRates:
+def _as_earlier_rates(iterations: Sequence[LoggedIteration], end: int, part: Part) -> EarlierRates:
     steps = sum(line.steps for line in iterations)
     seconds = sum(line.seconds for line in iterations)
-    return EarlierRates(end, len(iterations), steps / seconds, labelled.conditions)
+    return EarlierRates(end, len(iterations), steps / seconds, part.conditions)
 
 
 def _worst_contention(parts: Sequence[Part]) -> Contention | None:
@@ -159,7 +165,7 @@ def _worst_contention(parts: Sequence[Part]) -> Contention | None:
     return Contention(**worst)
 
 
-def _all_checks(parts: Sequence[Part], labelled: Part) -> SelfCheckOutcome | None:
+def _all_checks(parts: Sequence[Part], last_trained: Part) -> SelfCheckOutcome | None:
     checks = []
     moments: list[str] = []
     for part in parts:
@@ -167,14 +173,14 @@ def _all_checks(parts: Sequence[Part], labelled: Part) -> SelfCheckOutcome | Non
             continue
         checks.append(part.self_check)
         # A check after an earlier part's training says nothing of what was trained since.
-        if part.number >= labelled.number:
+        if part.number >= last_trained.number:
             moments += [moment for moment in part.self_check.checked if moment not in moments]
     return merged_checks(checks, moments or ["before"])
 
 
-def _worst_health(parts: Sequence[Part], labelled: Part) -> list[GpuHealth]:
-    """Return the GPUs of the rates, and then any other that had a fault while it trained."""
-    current_uuids = [gpu.uuid for gpu in labelled.gpus]
+def _worst_health(parts: Sequence[Part], last_trained: Part) -> list[GpuHealth]:
+    """Return each GPU's worst reading. A GPU of earlier parts is kept only if it had a fault."""
+    current_uuids = [gpu.uuid for gpu in last_trained.gpus]
     readings_by_uuid: dict[str, list[GpuHealth]] = {uuid: [] for uuid in current_uuids}
     for part in parts:
         for gpu in part.gpus:
@@ -182,6 +188,7 @@ def _worst_health(parts: Sequence[Part], labelled: Part) -> list[GpuHealth]:
 
     gpus = []
     for uuid, readings in readings_by_uuid.items():
+        # Of readings that are equally bad, the newest is kept.
         worst = max(reversed(readings), key=lambda gpu: (gpu.throttled, _count_faults(gpu)))
         worst = replace(
             worst,

@@ -8,6 +8,8 @@ from ppo_atari.util.text import counted
 
 @dataclass
 class Point:
+    """One combination of an env count, a CPU budget and a width, and what was measured there."""
+
     num_envs: int
     cpus: int
     status: Literal["waiting", "ok", "failed"] = "waiting"
@@ -20,24 +22,28 @@ class Point:
     network_share: float | None = None
     """The share of the time in which the device ran the network."""
     cores: int | None = None
-    """The physical ones that its CPUs were threads of."""
+    """How many physical cores its CPUs belonged to."""
     repeats: list[str] = field(default_factory=list)
     """The folders of its runs after the first."""
 
     @property
     def place(self) -> tuple[int, int, int]:
+        """Its coordinates in the grid: envs, CPUs and width."""
         return self.num_envs, self.cpus, self.network_width or 0
 
     @property
     def folders(self) -> list[str]:
-        """Those of the runs that succeeded."""
-        return [self.folder, *self.repeats] if self.folder and self.status == "ok" else []
+        """The folders of the runs that succeeded."""
+        if self.folder and self.status == "ok":
+            return [self.folder, *self.repeats]
+        return []
 
     @property
     def budget(self) -> str:
-        return counted(self.cpus, "CPU") + (
-            f" ({counted(self.cores, 'core')})" if self.cores else ""
-        )
+        cpus = counted(self.cpus, "CPU")
+        if self.cores:
+            return f"{cpus} ({counted(self.cores, 'core')})"
+        return cpus
 
     def keep_only(self, folders: list[str]) -> None:
         """Make these the point's runs. With none, it waits to be measured."""
@@ -59,10 +65,12 @@ class Sweep:
     flags: list[str]
     points: list[Point]
     sized_minibatches: bool = False
-    """Whether PPO's minibatches have the default size, and not the unstated count, if `flags`
-    name neither. A sweep is continued as it began."""
+    """Whether PPO's minibatches have the default size where `flags` give neither their size nor
+    their count. Older sweeps had the default count, and a sweep is continued as it began."""
     repeat: int = 1
 
     @property
     def is_unfinished(self) -> bool:
-        return any(x.status != "failed" and len(x.folders) < self.repeat for x in self.points)
+        return any(
+            point.status != "failed" and len(point.folders) < self.repeat for point in self.points
+        )

@@ -1,6 +1,6 @@
 """Opening a run's folder: what it holds, and the flags given, decide how the run goes on.
 
-Every rank reads it and decides alike, since the first writes nothing until the others have joined.
+All ranks read it and decide alike, since rank 0 writes nothing until the others have joined.
 """
 
 from collections.abc import Iterator
@@ -37,11 +37,17 @@ from ppo_atari.training.resumed_flags import (
 )
 from ppo_atari.util.folders import LockedFolder, default_parent, new_folder
 from ppo_atari.util.reading import size_of, whole_lines
+from ppo_atari.util.text import counted
 from ppo_atari.util.writing import json_bytes
 
 _FILES = (
-    *(PARTS_FILE, RESULT_FILE, ITERATIONS_FILE, EPISODES_FILE),
-    *(CHECKPOINT_FILE, MODEL_FILE, VIDEO_FILE),
+    PARTS_FILE,
+    RESULT_FILE,
+    ITERATIONS_FILE,
+    EPISODES_FILE,
+    CHECKPOINT_FILE,
+    MODEL_FILE,
+    VIDEO_FILE,
 )
 _TO_GO_ON_ANYWAY = f"copy its {CHECKPOINT_FILE} to a new folder and resume that"
 
@@ -55,23 +61,25 @@ class OpenRun:
     parts: list[Part] = field(default_factory=list)
     checkpoint: Checkpoint | None = None
     finished: StoredResult | None = None
-    """Its result, if nothing at all is left to do."""
+    """The run's result, if nothing at all is left to do."""
     learning_flags: dict[str, Any] = field(default_factory=dict)
-    """Those that this command gave, of the flags that a resume may not change."""
+    """The flags of this command that decide what is learned, and that a resume may not change."""
     bytes_to_keep: dict[str, int] = field(default_factory=dict)
-    """By the name of each log. The rest of it is torn, or from after the checkpoint."""
+    """How much of each log to keep. The rest is a torn line, or is from after the checkpoint."""
     size_of_parts: int = 0
     """The bytes of parts.jsonl when it was read."""
     lock: LockedFolder | None = None
-    closing: ExitStack = field(default_factory=ExitStack)
+    exit_stack: ExitStack = field(default_factory=ExitStack)
+    """It closes the run's files, and any lock that `claim` took, when the run is closed."""
 
     @property
     def has_training_left(self) -> bool:
         if self.checkpoint is None:
             return True
         counters = self.checkpoint.counters
-        has_reached_target = counters.target_steps is not None and counters.rates > 0
-        return not has_reached_target and counters.iterations < (self.config.num_iterations or 0)
+        if counters.target_steps is not None and counters.rates > 0:  # It reached its target.
+            return False
+        return counters.iterations < (self.config.num_iterations or 0)
 
     @property
     def path(self) -> Path:
@@ -81,29 +89,31 @@ class OpenRun:
 
     @property
     def last_part(self) -> Part | None:
-        """The last one that is in effect."""
+        """The last part that is in effect."""
         parts = in_effect(self.parts)
         return parts[-1] if parts else None
 
     def claim(self, path: Path) -> LockedFolder:
         """Lock the folder. A new one is made only now, so that refused flags leave none behind."""
-        lock = self.lock or self.closing.enter_context(closing(LockedFolder(path, "--output-dir")))
-        is_new = not self.parts and not self.checkpoint
-        files = [path / name for name in _FILES] + list(path.glob(f"D*/{RESULT_FILE}"))
-        if is_new and any(file.exists() for file in files):
-            advice = ", or continue it with --resume" if (path / CHECKPOINT_FILE).exists() else ""
-            raise Refused(
-                f"--output-dir {path} already holds a result: choose another folder{advice}"
-            )
+        lock = self.lock
+        if lock is None:
+            lock = self.exit_stack.enter_context(closing(LockedFolder(path, "--output-dir")))
+        is_new_run = not self.parts and not self.checkpoint
+        if is_new_run:
+            _refuse_a_used_folder(path)
         return lock
 
     def objection_to(self, envs: EnvFactory | None, network: Architecture | None) -> str | None:
         """Say why these are not the envs or the network that the run had, if they are not."""
         last = self.last_part
-        if last and envs and not envs.could_be(last.own_envs):
-            given, stored = f"envs= is {envs.describe()}", last.own_envs
-        elif last and network and not network.could_be(last.own_network):
-            given, stored = f"network= is {network.describe()}", last.own_network
+        if last is None:
+            return None
+        if envs and not envs.could_be(last.own_envs):
+            given = f"envs= is {envs.describe()}"
+            stored = last.own_envs
+        elif network and not network.could_be(last.own_network):
+            given = f"network= is {network.describe()}"
+            stored = last.own_network
         else:
             return None
         return (
@@ -131,18 +141,32 @@ def open_run(config: Config, launcher: LauncherInfo) -> Iterator[OpenRun]:
         else:
             run = OpenRun(config.with_defaults())
         run.learning_flags = learning_flags(config)
-        stack.enter_context(run.closing)
+        stack.enter_context(run.exit_stack)
         yield run
 
 
 def choose_folder(config: RunConfig, launcher: LauncherInfo) -> Path:
+    """Return the output folder. Under a launcher, each device has a subfolder of its own."""
     if config.resume:
         return config.resume.absolute()
     asked = config.output_dir or launcher.output_dir
     if asked is None:
         label = f"{config.exp_name}.{config.env_id}.seed{config.seed}"
         return new_folder(default_parent("runs"), label, "--output-dir")
-    return Path(asked, "" if launcher.device is None else f"D{launcher.device}").absolute()
+    if launcher.device is None:
+        return Path(asked).absolute()
+    return Path(asked, f"D{launcher.device}").absolute()
+
+
+def _refuse_a_used_folder(path: Path) -> None:
+    files = [path / name for name in _FILES]
+    files += path.glob(f"D*/{RESULT_FILE}")
+    if not any(file.exists() for file in files):
+        return
+    advice = "choose another folder"
+    if (path / CHECKPOINT_FILE).exists():
+        advice += ", or continue it with --resume"
+    raise Refused(f"--output-dir {path} already holds a result: {advice}")
 
 
 def _folder_to_continue(config: Config, launcher: LauncherInfo) -> Path:
@@ -171,55 +195,80 @@ def _read_run(config: Config, path: Path, launcher: LauncherInfo) -> OpenRun:
                 f"{path} cannot be continued, because it failed: {part.error}. To go on from its "
                 f"weights all the same, {_TO_GO_ON_ANYWAY}"
             )
-    has_ended_well = bool(parts) and parts[-1].status == "ok"
-
-    checkpoint = None
     if (path / CHECKPOINT_FILE).exists():
-        checkpoint = load_checkpoint(path / CHECKPOINT_FILE)
-        stored = StoredFlags(checkpoint.config, checkpoint.world_size, "the checkpoint")
-        _refuse_another_runs_checkpoint(checkpoint, stored, all_parts, path)
-    elif config.resume:
+        return _open_at_the_checkpoint(config, all_parts, path, launcher)
+    if config.resume:
         raise Refused(
             f"--resume {path} holds no {CHECKPOINT_FILE}: give the output folder of a run that "
             "saved one, which --checkpoint-every 0 does not"
         )
-    elif has_ended_well:
-        last_flags = RunConfig.from_stored(parts[-1].config, path)
-        stored = StoredFlags(last_flags, parts[-1].resources.world_size, "the finished run")
-    else:
-        return _start_from_nothing(config, all_parts, path)
+    if _has_ended_well(parts):
+        return _open_finished_without_a_checkpoint(config, all_parts, path, launcher)
+    return _open_at_the_start(config, all_parts, path)
 
-    if stored.world_size != launcher.world_size:
-        raise Refused(
-            f"{resume_flag(config)} {path} was trained by {stored.world_size} rank(s), not "
-            f"{launcher.world_size}: start as many, with torchrun if there are several"
-        )
-    flags = flags_to_go_on_with(config, stored, parts)
-    run = OpenRun(replace(flags, resume=path, output_dir=path), all_parts, checkpoint)
-    if checkpoint is None and flags.num_iterations != stored.config.num_iterations:
-        raise Refused(f"{path} holds no {CHECKPOINT_FILE} to lengthen: choose another --output-dir")
-    if checkpoint is None or (has_ended_well and _has_nothing_to_add(run, path)):
-        run.finished = _final_result(parts, path)
-    elif run.has_training_left or parts:
-        run.bytes_to_keep = _bytes_to_keep(path, checkpoint.counters)
-    else:
+
+def _open_at_the_checkpoint(
+    config: Config, all_parts: list[Part], path: Path, launcher: LauncherInfo
+) -> OpenRun:
+    parts = in_effect(all_parts)
+    checkpoint = load_checkpoint(path / CHECKPOINT_FILE)
+    stored = StoredFlags(checkpoint.config, checkpoint.world_size, "the checkpoint")
+    _refuse_another_runs_checkpoint(checkpoint, stored, all_parts, path)
+    run = OpenRun(_continued_flags(config, stored, parts, path, launcher), all_parts, checkpoint)
+    if not parts and not run.has_training_left:
         raise Refused(
             f"--resume {path} has nothing left to train, and no {RESULT_FILE} to go with its "
             "checkpoint: `ppo-atari eval` plays its policy"
         )
+    if _has_ended_well(parts) and _has_nothing_to_add(run, path):
+        run.finished = _final_result(parts, path)
+    else:
+        run.bytes_to_keep = _bytes_to_keep(path, checkpoint.counters)
     return run
 
 
-def _start_from_nothing(config: Config, parts: list[Part], path: Path) -> OpenRun:
-    """Open a run that is new, or that ended before it had saved a checkpoint."""
+def _open_finished_without_a_checkpoint(
+    config: Config, all_parts: list[Part], path: Path, launcher: LauncherInfo
+) -> OpenRun:
+    """Open a run that can give its result, but cannot be lengthened."""
+    parts = in_effect(all_parts)
+    last_flags = RunConfig.from_stored(parts[-1].config, path)
+    stored = StoredFlags(last_flags, parts[-1].resources.world_size, "the finished run")
+    flags = _continued_flags(config, stored, parts, path, launcher)
+    if flags.num_iterations != last_flags.num_iterations:
+        raise Refused(f"{path} holds no {CHECKPOINT_FILE} to lengthen: choose another --output-dir")
+    return OpenRun(flags, all_parts, finished=_final_result(parts, path))
+
+
+def _open_at_the_start(config: Config, parts: list[Part], path: Path) -> OpenRun:
+    """Open a run that is new, or that ended before it had trained anything."""
     flags = config.with_defaults()
-    # --auto-resume needs checkpoints, whatever the workload says.
-    run = OpenRun(replace(flags, checkpoint_every=flags.checkpoint_every or None))
+    if flags.checkpoint_every == 0:  # --auto-resume needs checkpoints, whatever the workload says.
+        flags = replace(flags, checkpoint_every=None)
     has_trained = size_of(path / ITERATIONS_FILE) or any(part.counters.steps for part in parts)
-    if not has_trained:  # Otherwise it cannot be continued, and `claim` refuses to write over it.
-        run.parts = parts
-        run.bytes_to_keep = _bytes_to_keep(path, RunCounters())
-    return run
+    if has_trained:
+        raise Refused(
+            f"--output-dir {path} already holds a result, and no {CHECKPOINT_FILE} to continue it "
+            "from: choose another folder"
+        )
+    return OpenRun(flags, parts, bytes_to_keep=_bytes_to_keep(path, RunCounters()))
+
+
+def _has_ended_well(parts: list[Part]) -> bool:
+    return bool(parts) and parts[-1].status == "ok"
+
+
+def _continued_flags(
+    config: Config, stored: StoredFlags, parts: list[Part], path: Path, launcher: LauncherInfo
+) -> RunConfig:
+    """Return the flags to go on with in this folder, or refuse a command that does not fit it."""
+    if stored.world_size != launcher.world_size:
+        raise Refused(
+            f"{resume_flag(config)} {path} was trained by {counted(stored.world_size, 'rank')}, "
+            f"not {launcher.world_size}: start as many, with torchrun if there are several"
+        )
+    flags = flags_to_go_on_with(config, stored, parts)
+    return replace(flags, resume=path, output_dir=path)
 
 
 def _refuse_another_runs_checkpoint(
@@ -229,18 +278,22 @@ def _refuse_another_runs_checkpoint(
         return
     last = in_effect(parts)[-1]
     differences = stored.differences_from(RunConfig.from_stored(last.config, path))
-    cause = f"it has another {', '.join(differences)}" if differences else None
-    # An old result.json has no id, and may be behind its checkpoint. Old checkpoints have no id.
-    if cause is None and size_of(path / PARTS_FILE):
-        if checkpoint.run and checkpoint.run not in _ids_of(parts):
-            cause = "it has another id"
-        elif checkpoint.counters.iterations > max(part.counters.iterations for part in parts):
-            cause = "it has more iterations than were trained there"
-    if cause:
-        raise Refused(
-            f"{path / CHECKPOINT_FILE} is not of the run in that folder, since {cause}: put back "
-            "the run's own, or move this one to a new folder and resume that"
-        )
+    # Without parts.jsonl there is only an old result.json, which has no id and may be behind its
+    # checkpoint. An old checkpoint has no id either.
+    has_parts_file = size_of(path / PARTS_FILE) > 0
+    most_iterations = max(part.counters.iterations for part in parts)
+    if differences:
+        cause = f"it has another {', '.join(differences)}"
+    elif has_parts_file and checkpoint.run and checkpoint.run not in _ids_of(parts):
+        cause = "it has another id"
+    elif has_parts_file and checkpoint.counters.iterations > most_iterations:
+        cause = "it has more iterations than were trained there"
+    else:
+        return
+    raise Refused(
+        f"{path / CHECKPOINT_FILE} is not of the run in that folder, since {cause}: put back "
+        "the run's own, or move this one to a new folder and resume that"
+    )
 
 
 def _ids_of(parts: list[Part]) -> set[str | None]:
@@ -254,7 +307,7 @@ def _has_nothing_to_add(run: OpenRun, path: Path) -> bool:
 
 
 def _bytes_to_keep(path: Path, saved: RunCounters) -> dict[str, int]:
-    """Find where each log goes on. Their content tells, since an editor may have resaved them."""
+    """Return how much of each log to keep. It goes by the lines, as an editor may change sizes."""
     return {
         PARTS_FILE: whole_lines(path / PARTS_FILE, "number").size,
         ITERATIONS_FILE: whole_lines(path / ITERATIONS_FILE, "iteration", saved.iterations).size,
@@ -266,7 +319,8 @@ def _final_result(parts: list[Part], path: Path) -> StoredResult:
     if not (path / PARTS_FILE).exists():
         return read_result(path)
     logged = read_iterations(path, last=parts[-1].counters.iterations)
-    return result_of(parts, split_into_segments(parts, logged)[-1].result.earlier_rates)
+    last_segment = split_into_segments(parts, logged)[-1]
+    return result_of(parts, last_segment.result.earlier_rates)
 
 
 def _repair_result(result: StoredResult, folder: LockedFolder) -> None:

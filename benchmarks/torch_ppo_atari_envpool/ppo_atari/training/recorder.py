@@ -58,7 +58,9 @@ class Files:
         self._logs: dict[str, Log] = {}
         self._result_written_at = time.perf_counter()
         try:
-            self._reserve = opened.closing.enter_context(reserve_room(path, _BYTES_FOR_THE_ENDING))
+            self._reserve = opened.exit_stack.enter_context(
+                reserve_room(path, _BYTES_FOR_THE_ENDING)
+            )
             if room:
                 _refuse_without_room(path, room)
             if opened.size_of_parts:
@@ -173,7 +175,7 @@ class Files:
         self._stop_if_taken_over()
         path = self._folder.path / name
         with writing(path):
-            file = self._opened.closing.enter_context(closing(Log(path, keep)))
+            file = self._opened.exit_stack.enter_context(closing(Log(path, keep)))
         self._logs[name] = file
 
     def _write_result(self, durable: bool) -> None:

@@ -36,7 +36,7 @@ class StoredFlags:
     config: RunConfig
     world_size: int
     source: str
-    """Where they are from, for messages."""
+    """Where the flags were read from, for messages."""
 
     @property
     def batch_size(self) -> int:
@@ -59,77 +59,89 @@ def resume_flag(config: Config) -> str:
 
 
 def learning_flags(config: Config) -> dict[str, Any]:
-    """Return the flags that were given, of those that a resume may not change."""
+    """Return the given flags that decide what is learned. A resume may not change them."""
     return {name: value for name, value in config.given.items() if name in _FIXED_FLAGS}
 
 
 def flags_to_go_on_with(config: Config, stored: StoredFlags, parts: Sequence[Part]) -> RunConfig:
     """Return the stored flags with those given over them, or refuse any that conflict."""
-    given = config.given
     # A part can have begun to train towards a greater length than its checkpoint knows of.
-    lengths = {stored.iterations_in(steps) for steps in lengths_of(parts)}
-    length = max(lengths | {stored.config.num_iterations or 0})
-    asked = config.num_iterations or stored.iterations_in(config.total_timesteps or 0)
+    past_lengths = {stored.iterations_in(steps) for steps in lengths_of(parts)}
+    length = max(past_lengths | {stored.config.num_iterations or 0})
+    asked_length = config.num_iterations or stored.iterations_in(config.total_timesteps or 0)
     # A job's first command is still the one that is requeued after its run has been lengthened.
-    is_requeued = bool(config.auto_resume) and asked in lengths
+    is_requeued = bool(config.auto_resume) and asked_length in past_lengths
+    is_too_short = asked_length < length and not is_requeued
 
-    compared = learning_flags(config)
-    if asked >= length or is_requeued:
-        for name in _LENGTH_FLAGS:
-            compared.pop(name, None)
-    _refuse_conflicts(compared, stored, length, resume_flag(config))
+    _refuse_conflicts(config, stored, length, is_too_short)
     if not config.resume:
         _refuse_dropped_flags(config, parts)
 
-    changes: dict[str, Any] = {"num_iterations": max(length, asked), "max_seconds": None}
-    if "device" in given or "cuda" in given:
-        changes |= {"device": None, "cuda": True, "cudagraphs": False}
-    if config.engine == "reference":
-        for name in flags_marked(Needs.FAST_ENGINE):
-            changes[name] = getattr(TrainingFlags, name)
-    for name in flags_marked(*FREE_ON_RESUME):
-        if name in given:
-            changes[name] = given[name]
-    if config.checkpoint_every == 0:  # The one that is there must not fall behind the logs.
-        changes["checkpoint_every"] = None
-    continued = replace(stored.config, **changes)
+    continued = replace(
+        stored.config, num_iterations=max(length, asked_length), **_free_flags(config)
+    )
     config.refuse_ignored_flags(continued)
     return continued
 
 
-def _refuse_conflicts(
-    given: Mapping[str, Any], stored: StoredFlags, length: int, asked_by: str
-) -> None:
+def _free_flags(config: Config) -> dict[str, Any]:
+    """Return the values that replace stored ones, among the flags that a resume may change."""
+    given = config.given
+    values: dict[str, Any] = {"max_seconds": None}
+    if "device" in given or "cuda" in given:  # The stored choice of a device no longer holds.
+        values |= {"device": None, "cuda": True, "cudagraphs": False}
+    if config.engine == "reference":
+        for name in flags_marked(Needs.FAST_ENGINE):
+            values[name] = getattr(TrainingFlags, name)
+    for name in flags_marked(*FREE_ON_RESUME):
+        if name in given:
+            values[name] = given[name]
+    if config.checkpoint_every == 0:  # The folder's checkpoint must not fall behind the logs.
+        values["checkpoint_every"] = None
+    return values
+
+
+def _refuse_conflicts(config: Config, stored: StoredFlags, length: int, is_too_short: bool) -> None:
+    given = learning_flags(config)
     conflicts = []
     for name, value in given.items():
-        if _agrees(name, given, stored):
+        if _is_hidden(name, given):
             continue
         if name in _LENGTH_FLAGS:
-            had = f"{length} iterations"
-        elif name == "minibatch_size":
-            had = f"--num-minibatches {stored.config.num_minibatches}"
-        else:
-            had = str(getattr(stored.config, name)).replace("None", "none")
-        conflicts.append(f"{flag(name)} {value} ({stored.source} has {had})")
+            if is_too_short:
+                conflicts.append(f"{flag(name)} {value} ({stored.source} has {length} iterations)")
+        elif not _agrees(name, value, stored):
+            stored_value = _describe_stored(name, stored)
+            conflicts.append(f"{flag(name)} {value} ({stored.source} has {stored_value})")
     if conflicts:
-        raise Refused(f"{asked_by} conflicts with {', '.join(conflicts)}: drop what conflicts")
+        raise Refused(
+            f"{resume_flag(config)} conflicts with {', '.join(conflicts)}: drop what conflicts"
+        )
 
 
-def _agrees(name: str, given: Mapping[str, Any], stored: StoredFlags) -> bool:
-    """Tell whether the flag, given at the start, could have led to the stored value."""
-    value = given[name]
-    if name == "minibatch_size":
-        count = minibatches_nearest(stored.batch_size, value)
-        return value == stored.config.minibatch_size or count == stored.config.num_minibatches
+def _is_hidden(name: str, given: Mapping[str, Any]) -> bool:
+    """Tell whether another given flag settles what this one would, so that it has no effect."""
     # The size of a minibatch and their count hide each other, so both are compared.
-    hiding = [other for other in flags_marked(Hides(name)) if other != "minibatch_size"]
-    if any(other in given for other in hiding):
-        return True
-    if name in _LENGTH_FLAGS:  # Only a length that is too short gets here.
+    if name == "minibatch_size":
         return False
+    hiding = [other for other in flags_marked(Hides(name)) if other != "minibatch_size"]
+    return any(other in given for other in hiding)
+
+
+def _agrees(name: str, value: Any, stored: StoredFlags) -> bool:
+    """Tell whether the flag, given at the start, could have led to the stored value."""
     if value == getattr(stored.config, name):
         return True
+    if name == "minibatch_size":
+        return minibatches_nearest(stored.batch_size, value) == stored.config.num_minibatches
     return name == "env_id" and _is_another_name_for(value, stored.config.env_id)
+
+
+def _describe_stored(name: str, stored: StoredFlags) -> str:
+    if name == "minibatch_size":
+        return f"--num-minibatches {stored.config.num_minibatches}"
+    value = getattr(stored.config, name)
+    return "none" if value is None else str(value)
 
 
 def _is_another_name_for(name: str, env_id: str) -> bool:
@@ -145,7 +157,9 @@ def _refuse_dropped_flags(config: Config, parts: Sequence[Part]) -> None:
     if not commands:
         return
     given = config.given
-    covered = [*given, *flags_marked(*map(Hides, given))]
+    covered = list(given)
+    for name in given:
+        covered += flags_marked(Hides(name))
     if config.num_iterations or config.total_timesteps:
         covered += _LENGTH_FLAGS
     defaults = default_values(config.algorithm or TrainingFlags.algorithm)
@@ -168,10 +182,11 @@ def announce_a_greater_length(checkpoint: Checkpoint, config: ResolvedConfig) ->
         log.info("%s The learning rate is not annealed, and stays as it is.", grows)
         return
     done = checkpoint.counters.iterations
+    share_left = 1 - done / (before.num_iterations or 1)
     log.warning(
         "%s The learning rate is annealed over the new length, so it jumps from %.3g to %.3g, and "
         "the run is not the same as one that had this length from the start.",
         grows,
-        before.learning_rate * (1 - done / (before.num_iterations or 1)),
+        before.learning_rate * share_left,
         config.learning_rate_at(done + 1),
     )

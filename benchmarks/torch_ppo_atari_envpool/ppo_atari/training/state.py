@@ -14,11 +14,11 @@ class RunState:
     config: ResolvedConfig
     parts: list[Part]
     earlier_rates: list[EarlierRates] = field(default_factory=list)
-    """Those of the segments before this process's own."""
+    """The rates of the segments before the one that this process adds to."""
 
     @property
     def part(self) -> Part:
-        """This process's own, which alone may change. It holds the run's id and counters."""
+        """This process's part, the only one that may change. It holds the run's id and counters."""
         return self.parts[-1]
 
     @property
