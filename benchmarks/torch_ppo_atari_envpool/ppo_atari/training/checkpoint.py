@@ -24,7 +24,8 @@ from ppo_atari.results.progress import RunCounters
 from ppo_atari.util.reading import check_version, opened
 from ppo_atari.util.records import parsed, stored_as, to_json
 
-FORMAT, VERSION = "ppo_atari", 1
+FORMAT = "ppo_atari"
+VERSION = 1
 MAX_BYTES = 4_000_000_000
 
 _Tensors = dict[str, InstanceOf[Tensor]]
@@ -36,10 +37,10 @@ class Model:
     spaces: Spaces
     weights: Weights
     steps: int | None = None
-    """Those that it was trained for. Earlier releases did not store them with a model."""
+    """How many steps it was trained for. Earlier releases did not store that with a model."""
 
     def network(self, custom: NetworkFactory | None, path: Path) -> nn.Module:
-        """`custom` is needed for a caller's own network, since a file holds no code."""
+        """Build the trained network. A caller's own needs `custom`, since a file holds no code."""
         architecture = find_architecture(self.config, self.spaces, custom)
         _check_shapes(self.weights, architecture.skeleton().state_dict(), architecture, path)
         return architecture.with_weights(self.weights)
@@ -47,7 +48,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The random state is the seed and the counters: see `Seeds`."""
+    """All that a resume needs. The seed and the counters are its random state: see `Seeds`."""
 
     config: RunConfig
     spaces: Spaces
@@ -101,21 +102,24 @@ def checkpoint_bytes(checkpoint: Checkpoint) -> memoryview:
 
 
 def load_model(path: Path) -> Model:
-    """From either kind of file."""
+    """Load the model from a model file or a checkpoint."""
     content = _load(path)
     model = _model(content, path)
-    if "tally" not in content:
+    is_checkpoint = "tally" in content
+    if not is_checkpoint:
         return model
-    return replace(model, steps=parsed(content, _StoredProgress, path).counters.steps)
+    progress = parsed(content, _StoredProgress, path)
+    return replace(model, steps=progress.counters.steps)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
     content = _load(path)
-    model, progress = _model(content, path), parsed(content, _StoredProgress, path)
-    names = ALGORITHMS[model.config.algorithm].optimiser.state_names
-    tensors = {name: parsed(content.get(name), _Tensors, path, repr(name)) for name in names}
-    for own in tensors.values():
-        _check_finite(own, path)
+    model = _model(content, path)
+    progress = parsed(content, _StoredProgress, path)
+    tensors = {}
+    for name in ALGORITHMS[model.config.algorithm].optimiser.state_names:
+        tensors[name] = parsed(content.get(name), _Tensors, path, repr(name))
+        _check_finite(tensors[name], path)
     engine = EngineState(model.weights, OptimiserState(tensors, progress.optimizer_steps))
     return Checkpoint(
         model.config,
@@ -144,7 +148,8 @@ def _load(path: Path) -> dict[str, Any]:
             with zipfile.ZipFile(file) as archive:
                 if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
                     raise ValueError(f"it unpacks to more than {MAX_BYTES:,} bytes")
-                if damaged := archive.testzip():  # torch doesn't check the sums that it writes.
+                damaged = archive.testzip()  # torch doesn't check the sums that it writes.
+                if damaged:
                     raise ValueError(f"its part {damaged} has changed")
             file.seek(0)
             content = torch.load(file, map_location="cpu", weights_only=True)
@@ -185,6 +190,7 @@ def _model(content: dict[str, Any], path: Path) -> Model:
 
 
 def check_state_fits(state: EngineState, architecture: Architecture, path: object) -> None:
+    """Refuse a checkpoint whose weights or optimiser state are not for this network."""
     network = architecture.skeleton()
     _check_shapes(state.weights, network.state_dict(), architecture, path)
     for tensors in state.optimiser.tensors.values():
@@ -192,18 +198,19 @@ def check_state_fits(state: EngineState, architecture: Architecture, path: objec
 
 
 def _check_shapes(
-    found: Mapping[str, Tensor],
+    stored: Mapping[str, Tensor],
     expected: Mapping[str, Tensor],
     architecture: Architecture,
     path: object,
 ) -> None:
-    def kind(tensors: Mapping[str, Tensor], name: str) -> object:
-        return name in tensors and (tensors[name].shape, tensors[name].dtype)
-
-    for name in [*expected, *found]:
-        if kind(found, name) != kind(expected, name):
+    for name in [*expected, *stored]:
+        if _shape_and_type(stored.get(name)) != _shape_and_type(expected.get(name)):
             cause = "is damaged" if architecture.is_shipped else "is for another network"
             raise Refused(f"{path} {cause}: its tensors don't fit the network, first at {name!r}")
+
+
+def _shape_and_type(tensor: Tensor | None) -> tuple[torch.Size, torch.dtype] | None:
+    return None if tensor is None else (tensor.shape, tensor.dtype)
 
 
 def _check_finite(tensors: Weights, path: Path) -> None:

@@ -28,7 +28,7 @@ def say_that_it_is_finished(result: StoredResult, launcher: LauncherInfo) -> Non
 
 
 class Console:
-    """Enter it when the run has started. Only the first rank prints anything."""
+    """Prints a run's set-up on entry and its ending on exit. Only the first rank prints."""
 
     def __init__(self, run: "Run") -> None:
         self._run = run
@@ -63,7 +63,8 @@ class Console:
             self._warn_of_findings()
 
     def _describe_the_set_up(self) -> None:
-        config, resources = self._run.config, self._run.result.resources
+        config = self._run.config
+        resources = self._run.result.resources
         work = (
             f"{config.env_id} on {resources.device}: {config.engine} engine, "
             f"{config.precision}, {config.network_name}, {config.algorithm_name}"
@@ -85,22 +86,25 @@ class Console:
         _say(f"Writing to {self._run.folder}")
 
     def _describe_the_work_ahead(self) -> None:
-        config, result = self._run.config, self._run.result
+        config = self._run.config
+        result = self._run.result
         if config.resume:
             _say(f"Resuming after {result.steps:,} steps")
         for earlier in result.earlier_rates:
-            _say(f"Kept apart from this run's rate: {earlier}")
+            _say(f"An earlier rate is not averaged with this run's: {earlier}")
         may_stop_early = config.max_seconds or config.target_return or config.target_kl
         if result.limit and not may_stop_early:
             limit = result.limit.steps_per_second
-            seconds = min((config.total_timesteps - result.steps) / limit, 1e12)
+            steps_left = config.total_timesteps - result.steps
+            seconds = min(steps_left / limit, 1e12)  # timedelta cannot hold much more.
             _say(
                 f"At the limit that the probe measured, {limit:,.1f} steps/s, the run would take "
                 f"{timedelta(seconds=round(seconds))}"
             )
 
     def _describe_a_bad_ending(self, error: BaseException) -> None:
-        run, result = self._run, self._run.result
+        run = self._run
+        result = run.result
         ending = "interrupted" if is_an_interruption(error) else "failed"
         _say(f"{ending} after {result.steps:,} steps, with {counted(result.rates, 'rate')}")
         has_checkpoint = run.folder and (run.folder / CHECKPOINT_FILE).exists()

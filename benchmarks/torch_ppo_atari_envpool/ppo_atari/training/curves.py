@@ -1,4 +1,7 @@
-"""Learning curves under CleanRL's tag names, for TensorBoard and for Weights & Biases."""
+"""Learning curves under CleanRL's tag names, for TensorBoard and for Weights & Biases.
+
+TensorBoard's events are encoded here, because SummaryWriter's own thread would hide a full disk.
+"""
 
 import io
 import struct
@@ -18,12 +21,10 @@ _CLEANRLS_NAMES = {"clip_fraction": "clipfrac"}
 
 
 def scalars(iteration: Iteration) -> Iterator[tuple[int, dict[str, float]]]:
-    """Groups of values, each with its step, in the order of the steps."""
+    """Yield each step that has values to plot, in order, with those values by their tags."""
     for game in iteration.episodes:
-        yield (
-            game.step,
-            {"charts/episodic_return": game.score, "charts/episodic_length": game.length},
-        )
+        of_game = {"charts/episodic_return": game.score, "charts/episodic_length": game.length}
+        yield game.step, of_game
     values = {}
     for name, value in iteration.losses.items():
         if name != "epochs":  # The loop counts these. All the rest comes from the algorithm.
@@ -36,16 +37,14 @@ def scalars(iteration: Iteration) -> Iterator[tuple[int, dict[str, float]]]:
     yield iteration.total_steps, values
 
 
-# TensorBoard's event records, as bytes. SummaryWriter's own thread would hide a full disk.
-
-
 def events_file(part: int) -> str:
-    """One for each part, in order: a TensorBoard that is open cannot follow a file that shrinks."""
-    return "events.out.tfevents.0.ppo_atari" + (f".{part:06}" if part else "")
+    """Name a part's own events file. An open TensorBoard cannot follow a file that shrinks."""
+    name = "events.out.tfevents.0.ppo_atari"
+    return f"{name}.{part:06}" if part else name
 
 
 def first_events(steps_done: int) -> bytes:
-    """The start tells TensorBoard to drop what an earlier part logged after its checkpoint."""
+    """Encode a file's start, which makes TensorBoard drop what was logged after `steps_done`."""
     start = Event(step=steps_done + 1, session_log=SessionLog(status=SessionLog.START))
     return _encoded([Event(file_version="brain.Event:2"), start])
 
@@ -68,12 +67,12 @@ def _encoded(events: list[Event]) -> bytes:
     return records.getvalue()
 
 
-# Weights & Biases, for --track.
-
-
 class WeightsAndBiases:
+    """Sends the curves to Weights & Biases, for --track."""
+
     def __init__(self, run: RunState) -> None:
-        wandb, config = extras.require("wandb", "--track"), run.config
+        wandb = extras.require("wandb", "--track")
+        config = run.config
         try:
             self._tracker = wandb.init(
                 project=config.wandb_project_name,

@@ -33,6 +33,7 @@ from ppo_atari.util import extras
 from ppo_atari.util.writing import write_whole
 
 MOST_ENVS = 16
+_CONSOLE_FRAMES_PER_SECOND = 60
 
 Policy = Callable[[Frames], NDArray[np.int64]]
 
@@ -40,45 +41,58 @@ Policy = Callable[[Frames], NDArray[np.int64]]
 def evaluate(
     options: EvalConfig, custom: EnvFactory | None, network: NetworkFactory | None, check: Check
 ) -> Evaluation:
+    """Play whole games with a saved policy, under the protocol that it was trained with."""
     file, model = _most_trained(options.checkpoint)
-    steps = options.max_episode_steps or model.config.max_episode_steps
+    protocol = {name: getattr(model.config, name) for name in PROTOCOL}
     config = RunConfig(
         env_id=model.config.env_id,
-        max_episode_steps=steps,
+        max_episode_steps=options.max_episode_steps or model.config.max_episode_steps,
         precision=model.config.precision,
         device=options.device,
-        **{name: getattr(model.config, name) for name in PROTOCOL},
+        **protocol,
     )
     config, envs = find_envs(config, custom)
     if envs.spaces != model.spaces:
         raise Refused(f"the checkpoint is for {model.spaces}, and the envs have {envs.spaces}")
     _check_same_game(envs, model, file)
+
     device = devices.choose(config, LauncherInfo())
     cpus = find_budget().count
-    count = envs.fixed_count or min(options.episodes, MOST_ENVS)
-    # Each env plays a number of games that is fixed beforehand. Taking the first games to end
-    # would favour the short ones.
-    quotas = [len(range(env, options.episodes, count)) for env in range(count)]
-    games: list[FinishedGame] = []
     with torch_settings(config, device, 1):
         module = _trained_network(model, network, file)
         policy = _policy(module, config, device, options.seed, options.greedy, check)
-        while any(quotas):
-            seeds = Seeds(options.seed, count).evaluation_games(restarts=len(games))
-            pool = envs.open(slice(0, count), seeds, min(cpus, count))
-            save = partial(_save_video, options.video) if options.video and not games else None
-            with _video_recorder(save, pool) as record:
-                games += _play(pool, policy, quotas, steps, record)
+        games = _play_all_games(envs, policy, options, config.max_episode_steps, cpus)
+
+    settings = {name: getattr(config, name) for name in (*PROTOCOL, "max_episode_steps")}
+    settings |= {"seed": options.seed, "greedy": options.greedy}
     return Evaluation(
         env_id=config.env_id,
         returns=[game.score for game in games],
         lengths=[game.length for game in games],
         truncated=sum(game.truncated for game in games),
-        settings={name: getattr(config, name) for name in (*PROTOCOL, "max_episode_steps")}
-        | {"seed": options.seed, "greedy": options.greedy},
+        settings=settings,
         file=str(file),
         steps=model.steps,
     )
+
+
+def _play_all_games(
+    envs: EnvFactory, policy: Policy, options: EvalConfig, most_steps: int, cpus: int
+) -> list[FinishedGame]:
+    env_count = envs.fixed_count or min(options.episodes, MOST_ENVS)
+    # Each env plays a number of games that is fixed beforehand. Taking the first games to end
+    # would favour the short ones.
+    quotas = [len(range(env, options.episodes, env_count)) for env in range(env_count)]
+    games: list[FinishedGame] = []
+    while any(quotas):
+        seeds = Seeds(options.seed, env_count).evaluation_games(restarts=len(games))
+        pool = envs.open(slice(0, env_count), seeds, min(cpus, env_count))
+        save = None
+        if options.video and not games:
+            save = partial(_save_video, options.video)
+        with _video_recorder(save, pool) as record:
+            games += _play(pool, policy, quotas, most_steps, record)
+    return games
 
 
 def load_policy(path: Path, custom: NetworkFactory | None) -> nn.Module:
@@ -88,13 +102,14 @@ def load_policy(path: Path, custom: NetworkFactory | None) -> nn.Module:
 
 
 def _check_same_game(envs: EnvFactory, model: Model, file: Path) -> None:
-    """Wrappers may differ from those of training, as when rewards are no longer clipped."""
+    """Refuse another game than was trained on. Wrappers, such as reward clipping, may differ."""
     present = envs.describe()
     if present is None:  # Our own envs were made from the model's flags.
         return
     if model.config.env_id.startswith(CUSTOM_ENVS):
         result = _result_beside(file)
-        trained_on = stored = result.own_envs if result else None
+        stored = result.own_envs if result else None
+        trained_on = stored
     else:
         trained_on = model.config.env_id
         stored = describe_atari_game(trained_on)
@@ -146,6 +161,7 @@ def record_game(
     save: Callable[[bytes], None],
     check: Check,
 ) -> None:
+    """Play one game with a trained network, and give its video to `save`."""
     config = model.config
     envs = AtariFactory(config)
     pool = envs.open(slice(0, 1), Seeds(config.seed, 1).evaluation_games(), threads=1)
@@ -157,12 +173,13 @@ def record_game(
 def _play(
     pool: Pool, policy: Policy, quotas: list[int], most_steps: int, record: Callable[[], None]
 ) -> list[FinishedGame]:
-    """Counts the quotas down, and records the first env's first game.
+    """Play games, count the quotas down, and record the first env's first game.
 
     A caller's envs have no time limit of ours, and cannot be reset one by one. So an env whose game
     is cut sits out, and this returns when no other has games left.
     """
-    games, is_recording = [], True
+    games = []
+    is_recording = True
     playing = {env for env, quota in enumerate(quotas) if quota}
     while playing:
         pool.step(policy(pool.frames))
@@ -170,7 +187,8 @@ def _play(
             record()
         cut = pool.cut_games(most_steps)
         for game in pool.take_games():
-            is_recording = is_recording and game.env != 0
+            if game.env == 0:
+                is_recording = False
             if game.env in playing:
                 games.append(game)
                 quotas[game.env] -= 1
@@ -194,7 +212,9 @@ def _policy(
         check()
         on_device = torch.from_numpy(frames).to(device)
         logits = forward(network, on_device, config.precision)[0].cpu().numpy()
-        return (logits if greedy else logits + generator.gumbel(size=logits.shape)).argmax(1)
+        if not greedy:  # With Gumbel noise, the largest logit is a sample of the policy.
+            logits = logits + generator.gumbel(size=logits.shape)
+        return logits.argmax(1)
 
     return choose
 
@@ -205,7 +225,10 @@ def _save_video(path: Path, content: bytes) -> None:
 
 
 def _most_trained(path: Path) -> tuple[Path, Model]:
-    """A run that was lengthened and then interrupted has a model that is behind its checkpoint."""
+    """Load a file, or whichever of a folder's model and checkpoint was trained for longer.
+
+    A run that was lengthened and then interrupted has a model that is behind its checkpoint.
+    """
     if not path.is_dir():
         return path, load_model(path)
     saved = _saved_files(path, ["."]) or _saved_files(path, ["*", "*/D*"])
@@ -228,17 +251,11 @@ def _saved_files(folder: Path, patterns: list[str]) -> list[Path]:
     return files
 
 
-# The first env's screen as an MP4 file.
-
-
-_CONSOLE_FRAMES_PER_SECOND = 60
-
-
 @contextmanager
 def _video_recorder(
     save: Callable[[bytes], None] | None, pool: Pool
 ) -> Iterator[Callable[[], None]]:
-    """Gives a function that adds the present screen. `save` gets the whole file."""
+    """Give a function that adds the first env's screen to an MP4 file, for `save` at the end."""
     if save is None:
         yield lambda: None
         return

@@ -5,7 +5,7 @@ E is the rate of the emulator alone on the budgeted CPUs, in the better of its t
 Where an accelerator works beside the emulator, the limit is min(G / F, E).
 """
 
-import dataclasses
+import math
 import timeit
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -24,9 +24,11 @@ from ppo_atari.runtime.ranks import Ranks
 from ppo_atari.runtime.stopping import Check
 from ppo_atari.training.whole_device import TOLERANCE, deviation
 
-FEWEST_ENVS, ENVS_PER_CPU = 32, 4
+FEWEST_ENVS = 32
+ENVS_PER_CPU = 4
 
-_ROUNDS, _ROUND_SECONDS = 4, 0.25
+_ROUNDS = 4
+_ROUND_SECONDS = 0.25
 # A kernel's size is doubled until a call lasts this long, which fills any device.
 _CALL_SECONDS = 0.05
 
@@ -40,28 +42,39 @@ class Kernel(NamedTuple):
 def measure(
     config: ResolvedConfig, costs: Costs, device: torch.device, cpus: int, check: Check
 ) -> Limit:
+    """Probe the emulator and the device, and return the limit for one rank."""
     games = AtariFactory(config)
     emulator = emulator_rate(games, config.num_envs, cpus, check)
     flops = arithmetic_rate(device, config.precision, cpus, check)
     release_cached_memory(device)  # Or the probe's matrices would count in the run's peak.
-    seconds = costs.flop_per_step(config.update_epochs) / flops, 1 / emulator
-    at_once = config.overlap and is_accelerator(device)
-    return Limit(1 / (max(seconds) if at_once else sum(seconds)), emulator, gflops=flops / 1e9)
+    arithmetic_seconds = costs.flop_per_step(config.update_epochs) / flops
+    emulation_seconds = 1 / emulator
+    if config.overlap and is_accelerator(device):
+        step_seconds = max(arithmetic_seconds, emulation_seconds)
+    else:
+        step_seconds = arithmetic_seconds + emulation_seconds
+    return Limit(1 / step_seconds, emulator, gflops=flops / 1e9)
 
 
-def of_all_ranks(own: Limit, ranks: Ranks) -> Limit:
-    by_rank = ranks.gather(dataclasses.astuple(own))
-    return Limit(*map(sum, zip(*by_rank, strict=True)))
+def of_all_ranks(rank_limit: Limit, ranks: Ranks) -> Limit:
+    """Return the sum of every rank's limit."""
+    limits = ranks.gather(rank_limit)
+    return Limit(
+        steps_per_second=sum(limit.steps_per_second for limit in limits),
+        emulator_steps_per_second=sum(limit.emulator_steps_per_second for limit in limits),
+        gflops=sum(limit.gflops or 0 for limit in limits),
+    )
 
 
 def emulator_rate(games: AtariFactory, run_envs: int, cpus: int, check: Check) -> float:
+    """Return the emulator's steps/s, in the better of its synchronous and asynchronous modes."""
     envs = max(FEWEST_ENVS, run_envs, ENVS_PER_CPU * cpus)
     batches = (envs, asynchronous_batch(envs))
     return max(rate_of_random_play(games, envs, batch, cpus, check) for batch in batches)
 
 
 def asynchronous_batch(envs: int) -> int:
-    """It leaves the workers three batches to get on with while the caller has one."""
+    """Return a batch size that leaves the workers three batches while the caller has one."""
     return max(1, envs // 4)
 
 
@@ -73,8 +86,9 @@ def rate_of_random_play(
 
 
 def random_play(games: AtariFactory, envs: int, batch: int, cpus: int) -> Callable[[], None]:
-    """Each call steps the first `batch` envs to be ready. With all of them, that is synchronous."""
-    pool, generator = games.make(range(envs), cpus, batch), np.random.default_rng(0)
+    """Return a function that steps the first `batch` envs to be ready, with random actions."""
+    pool = games.make(range(envs), cpus, batch)
+    generator = np.random.default_rng(0)
     pool.async_reset()
 
     def step() -> None:
@@ -87,7 +101,7 @@ def random_play(games: AtariFactory, envs: int, batch: int, cpus: int) -> Callab
 
 
 def arithmetic_rate(device: torch.device, precision: str, cpus: int, check: Check) -> float:
-    """FLOP/s: the better of a matrix product and a channels-last convolution.
+    """Return the FLOP/s of a matrix product or a channels-last convolution, whichever is higher.
 
     torch's switches must already be set for the precision.
     """
@@ -111,7 +125,8 @@ def _product(tile: Tensor, tiles: int) -> Kernel:
 
 
 def _convolution(tile: Tensor, images: int) -> Kernel:
-    channels, pixels = len(tile), 16
+    channels = len(tile)
+    pixels = 16
     maps = tile.view(1, pixels, pixels, channels).repeat(images, 1, 1, 1).permute(0, 3, 1, 2)
     weight = tile.view(channels, 1, 1, channels).repeat(1, 3, 3, 1).permute(0, 3, 1, 2)
     flop = 2 * images * (pixels - 2) ** 2 * weight.numel()
@@ -119,10 +134,12 @@ def _convolution(tile: Tensor, images: int) -> Kernel:
 
 
 def _filled_rate(growing: Iterable[Kernel], device: torch.device, check: Check) -> float:
-    latest: list[Tensor] = []
+    """Return the FLOP/s of the first of these kernels that fills the device, or of the last."""
+    result = torch.empty(0)
 
     def call() -> None:
-        latest[:] = [kernel.call()]
+        nonlocal result
+        result = kernel.call()
         synchronize(device)
 
     for kernel in growing:  # noqa: B007
@@ -133,7 +150,8 @@ def _filled_rate(growing: Iterable[Kernel], device: torch.device, check: Check) 
     for _ in range(_ROUNDS):
         rates.append(_rate(call, check, _ROUND_SECONDS))
         # The last result of a round comes from a device that is hot and at full power.
-        if not (error := float(deviation(latest[0], latest[0][0, 0]))) <= TOLERANCE:
+        error = float(deviation(result, result[0, 0]))
+        if math.isnan(error) or error > TOLERANCE:
             raise RunFailed(
                 f"the probe's equal tiles gave results that differ by {error:.2g} times their "
                 f"size on {device}: suspect the device. --no-probe runs without this"
@@ -142,8 +160,9 @@ def _filled_rate(growing: Iterable[Kernel], device: torch.device, check: Check) 
 
 
 def _rate(call: Callable[[], object], check: Check, seconds: float) -> float:
-    """Calls per second. Callers take the best of a few rounds, since noise only slows one down."""
-    started, calls = timeit.default_timer(), 0
+    """Return calls per second. Callers take the best of a few rounds, since noise only slows."""
+    started = timeit.default_timer()
+    calls = 0
     while timeit.default_timer() - started < seconds:
         check()
         call()

@@ -21,33 +21,34 @@ from ppo_atari.errors import RunFailed
 from ppo_atari.results.progress import PHASES, Episode, Iteration, RunCounters
 from ppo_atari.runtime.device import is_accelerator, synchronize
 
-# Every random number of a run, as a function of its seed.
-#
-# Nothing here has state. So both engines and all devices draw the same numbers, a compiled or
-# captured policy needs no generator, and a checkpoint's random state is its seed and counters.
-
-
 _GAMES, _ACTIONS, _MINIBATCHES, _EVALUATION = range(4)
 _SEED_SPACE = 2**31 - 1  # envpool takes signed 32-bit seeds.
+_FIRST_GAMES = 3  # Once each env has played so many, the envs no longer end their games in step.
 
 
 @dataclass(frozen=True)
 class Seeds:
-    """The envs of all ranks or siblings are numbered in one row, and each has its own numbers."""
+    """Every random number of a run, as a function of its seed.
+
+    It has no state. So both engines and all devices draw the same numbers, a compiled or captured
+    policy needs no generator, and a checkpoint's random state is its seed and counters.
+
+    The envs of all ranks or siblings are numbered consecutively, and each has its own numbers.
+    """
 
     seed: int
     num_envs: int
     stream: int = 0
 
     def games(self, restarts: int = 0) -> list[int]:
-        """Consecutive seeds from a hashed start: `seed + i` would give seed 2 seed 1's games."""
+        """Return a seed for each env."""
         return self._consecutive(_GAMES, restarts)
 
     def evaluation_games(self, restarts: int = 0) -> list[int]:
         return self._consecutive(_EVALUATION, restarts)
 
     def action_noise(self, iteration: int, steps: int, actions: int) -> NDArray[np.float32]:
-        """Gumbel noise by step, env and action: argmax(logits + noise) samples the policy."""
+        """Return Gumbel noise by step, env and action. argmax(logits + noise) is a sample."""
         bits = np.random.PCG64([_ACTIONS, self.seed, iteration])
         bits.advance(self.stream * self.num_envs * steps * actions)
         uniform = np.random.Generator(bits).random((self.num_envs, steps, actions))
@@ -58,43 +59,48 @@ class Seeds:
         return np.random.default_rng([_MINIBATCHES, self.seed, iteration, self.stream])
 
     def _consecutive(self, purpose: int, restarts: int) -> list[int]:
+        # The start is hashed, because `seed + env` would give seed 2 the games of seed 1.
         start = int(np.random.SeedSequence([purpose, self.seed, restarts]).generate_state(1)[0])
         first = start + self.stream * self.num_envs
         return [(first + env) % _SEED_SPACE for env in range(self.num_envs)]
 
 
-_FIRST_GAMES = 3  # Of each env, after which the envs no longer end their games in step.
-
-
 class Work(NamedTuple):
-    """One iteration's."""
+    """What one iteration did, and where its time went."""
 
     phases: dict[str, float]
     update: Update
     games: list[FinishedGame]
-    """Those of the rollout that was learnt from."""
+    """The games that ended in the rollout that was learnt from."""
     device_seconds: float | None
     policy_lag: int = 0
     learner_seconds: float | None = None
 
 
 class Loop:
-    """An iteration's time runs from the end of the one before, so it includes all recording."""
+    """Runs and times the iterations.
+
+    An iteration's time runs from the end of the one before, so it includes all recording.
+    """
 
     def __init__(self, engine: Engine, seeds: Seeds, counters: RunCounters) -> None:
-        self._config, self._ranks = engine.config, engine.ranks
-        self._engine, self._seeds = engine, seeds
+        self._engine = engine
+        self._config = engine.config
+        self._ranks = engine.ranks
+        self._seeds = seeds
         self.work = self._overlapped if engine.config.overlap else self._in_turn
         self._unlearnt: tuple[Trajectory, list[FinishedGame]] | None = None
         self._counters = counters
-        self._first = counters.iterations
+        self._iterations_before = counters.iterations
         self._out_of_time = False
         self._last_scores: dict[int, deque[float]] = defaultdict(
             partial(deque, maxlen=_FIRST_GAMES)
         )
         # A resumed process is cold again, but the run must end with a rate.
-        last_allowed = self._config.num_iterations - (0 if counters.rates else 1)
-        self._last_warmup = min(self._first + self._config.warmup_iterations, last_allowed)
+        last_allowed = self._config.num_iterations
+        if not counters.rates:
+            last_allowed -= 1
+        self._last_warmup = min(counters.iterations + self._config.warmup_iterations, last_allowed)
         self._seconds_before = counters.seconds
         self._checkpoint_seconds = 0.0
 
@@ -110,18 +116,19 @@ class Loop:
             )
 
     def note_a_checkpoint(self, seconds: float) -> None:
-        """Say how long saving one took. That is inside the next iteration's time."""
+        """Note how long saving a checkpoint took. That is inside the next iteration's time."""
         self._checkpoint_seconds = seconds
 
     def keep_busy(self) -> None:
-        """An iteration's work that is not counted and teaches nothing."""
+        """Do an iteration's work, without counting it or learning from it."""
         self.work(self._counters.iterations, learning_rate=0.0)
 
     def _in_turn(self, number: int, learning_rate: float) -> Work:
-        """A rollout and then its update, so that every action is on-policy."""
+        """Play a rollout and then learn from it, so that every action is on-policy."""
         engine = self._engine
         engine.ranks.take_seconds()
-        noise, minibatches = self._noise(number), self._minibatches(number)
+        noise = self._noise(number)
+        minibatches = self._minibatches(number)
         trajectory, times = engine.play(engine.pools, noise)
 
         played = time.perf_counter()
@@ -131,22 +138,28 @@ class Loop:
         synchronize(engine.device)
 
         phases = self._phases([times], time.perf_counter() - played)
-        busy = times.device_seconds + phases["update"] if is_accelerator(engine.device) else None
-        return Work(phases, update, engine.take_games(), busy)
+        device_seconds = None
+        if is_accelerator(engine.device):
+            device_seconds = times.device_seconds + phases["update"]
+        return Work(phases, update, engine.take_games(), device_seconds)
 
     def _overlapped(self, number: int, learning_rate: float) -> Work:
         """Iteration k learns from rollout k, and meanwhile plays rollout k + 1 (Huang et al. 2023).
 
         The last iteration plays one too, which nothing learns from, or its rate would be too high.
         """
-        engine, rollouts, lag = self._engine, [], int(self._unlearnt is not None)
+        engine = self._engine
         engine.ranks.take_seconds()
-        if self._unlearnt is None:
+        rollouts = []
+        policy_lag = 1
+        if self._unlearnt is None:  # The first iteration has to play its own rollout too.
             first, times = engine.play(engine.pools, self._noise(number))
             self._unlearnt = first, engine.take_games()
             rollouts.append(times)
+            policy_lag = 0
         trajectory, games = self._unlearnt
-        noise, minibatches = self._noise(number + 1), self._minibatches(number)
+        noise = self._noise(number + 1)
+        minibatches = self._minibatches(number)
 
         started = time.perf_counter()
         batch = engine.algorithm.targets(trajectory).to(engine.device)
@@ -155,14 +168,18 @@ class Loop:
         )
         update = engine.summarise(overlap.losses, batch)
         synchronize(engine.device)
-        rest = max(0.0, time.perf_counter() - started - sum(overlap.times.phases.values()))
+        rollout_seconds = sum(overlap.times.phases.values())
+        seconds_not_playing = max(0.0, time.perf_counter() - started - rollout_seconds)
         self._unlearnt = overlap.trajectory, engine.take_games()
         rollouts.append(overlap.times)
 
-        phases, learner = self._phases(rollouts, rest), overlap.learner_seconds
-        kernels = sum(one.device_seconds for one in rollouts) + (learner or phases["update"])
-        busy = min(kernels, sum(phases.values())) if is_accelerator(engine.device) else None
-        return Work(phases, update, games, busy, lag, learner)
+        phases = self._phases(rollouts, seconds_not_playing)
+        device_seconds = None
+        if is_accelerator(engine.device):
+            acting = sum(times.device_seconds for times in rollouts)
+            learning = overlap.learner_seconds or phases["update"]
+            device_seconds = min(acting + learning, sum(phases.values()))
+        return Work(phases, update, games, device_seconds, policy_lag, overlap.learner_seconds)
 
     def _noise(self, number: int) -> NDArray[np.float32]:
         actions = self._engine.architecture.spaces.actions
@@ -172,11 +189,13 @@ class Loop:
         generator = self._seeds.minibatch_generator(number)
         return torch.from_numpy(self._engine.algorithm.minibatches(generator))
 
-    def _phases(self, rollouts: list[RolloutTimes], rest: float) -> dict[str, float]:
-        """`rest` is the time in which no rollout was played."""
-        phases = {x: sum(times.phases.get(x, 0.0) for times in rollouts) for x in PHASES}
-        phases["communication"] = min(rest, self._ranks.take_seconds())
-        phases["update"] = rest - phases["communication"]
+    def _phases(self, rollouts: list[RolloutTimes], seconds_not_playing: float) -> dict[str, float]:
+        """Add up the rollouts' phases, and split the rest between communication and the update."""
+        phases = {}
+        for phase in PHASES:
+            phases[phase] = sum(times.phases.get(phase, 0.0) for times in rollouts)
+        phases["communication"] = min(seconds_not_playing, self._ranks.take_seconds())
+        phases["update"] = seconds_not_playing - phases["communication"]
         return phases
 
     def _until(self, last: int, warmup: bool) -> Iterator[Iteration]:
@@ -187,8 +206,9 @@ class Loop:
             started, cpu_started = ended, cpu_ended
             learning_rate = self._config.learning_rate_at(counters.iterations + 1)
             work = self.work(counters.iterations + 1, learning_rate)
-            seconds, phases = counters.seconds + time.perf_counter() - started, work.phases
-            steps, episodes, rank_phases = self._gather_from_ranks(seconds, work)
+            run_seconds = counters.seconds + time.perf_counter() - started
+            steps, episodes, rank_phases = self._gather_from_ranks(run_seconds, work)
+            phases = work.phases
             phases["communication"] += self._ranks.take_seconds()
             ended, cpu_ended = time.perf_counter(), time.process_time()
 
@@ -216,19 +236,21 @@ class Loop:
             )
 
     def _watch_the_target(self, episodes: list[Episode]) -> None:
-        """All envs start together, also after a resume, so the first games to end are short ones.
+        """Note whether the run has reached --target-return.
 
+        All envs start together, also after a resume, so the first games to end are short ones.
         Until that has worn off, the mean of each env's latest game must reach the target too.
         """
-        if (target := self._config.target_return) is None:
+        target = self._config.target_return
+        if target is None:
             return
         for episode in episodes:
             self._last_scores[episode.env].append(episode.score)
-        by_env = self._last_scores.values()
-        if len(by_env) == self._config.num_envs * self._ranks.count and (
-            min(map(len, by_env)) == _FIRST_GAMES
-            or statistics.fmean(scores[-1] for scores in by_env) >= target
-        ):
+        scores_by_env = self._last_scores.values()
+        if len(scores_by_env) != self._config.num_envs * self._ranks.count:
+            return  # Some env has not ended a game yet.
+        has_worn_off = all(len(scores) == _FIRST_GAMES for scores in scores_by_env)
+        if has_worn_off or statistics.fmean(scores[-1] for scores in scores_by_env) >= target:
             self._counters.note_target(target)
 
     def _has_stopped(self) -> bool:
@@ -236,24 +258,23 @@ class Loop:
         return reached or self._out_of_time
 
     def _gather_from_ranks(
-        self, seconds: float, work: Work
+        self, run_seconds: float, work: Work
     ) -> tuple[int, list[Episode], list[dict[str, float]]]:
-        """The steps, games and phases of all ranks. All then stop at the same iteration."""
-        late = seconds - self._seconds_before >= (self._config.max_seconds or float("inf"))
-        reports = self._ranks.gather((late, work.games, dict(work.phases)))
-        self._out_of_time = any(late for late, _, _ in reports)
-        envs = self._config.num_envs
-        earlier = (self._counters.iterations - self._first) * self._config.num_steps
-        episodes = [
-            Episode(
-                step=self._counters.steps + (game.pool_step - earlier) * envs * len(reports),
-                env=rank * envs + game.env,
-                score=game.score,
-                length=game.length,
-                truncated=game.truncated,
-            )
-            for rank, (_, games, _) in enumerate(reports)
-            for game in games
-        ]
+        """Return the steps, games and phases of all ranks. If one is out of time, all stop."""
+        config = self._config
+        is_late = run_seconds - self._seconds_before >= (config.max_seconds or float("inf"))
+        reports = self._ranks.gather((is_late, work.games, dict(work.phases)))
+        late_by_rank, games_by_rank, phases_by_rank = zip(*reports, strict=True)
+        self._out_of_time = any(late_by_rank)
+
+        # A pool counts its steps from the start of this process, and the run from its own start.
+        pool_steps_before = (self._counters.iterations - self._iterations_before) * config.num_steps
+        all_envs = config.num_envs * len(reports)
+        episodes = []
+        for rank, games in enumerate(games_by_rank):
+            for game in games:
+                step = self._counters.steps + (game.pool_step - pool_steps_before) * all_envs
+                env = rank * config.num_envs + game.env
+                episodes.append(Episode(step, env, game.score, game.length, game.truncated))
         episodes.sort(key=lambda episode: (episode.step, episode.env))
-        return self._config.batch_size * len(reports), episodes, [own for _, _, own in reports]
+        return config.batch_size * len(reports), episodes, list(phases_by_rank)

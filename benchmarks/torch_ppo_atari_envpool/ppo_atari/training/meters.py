@@ -15,10 +15,11 @@ from ppo_atari.training.planning import Hardware
 
 
 class Meters:
-    """Whatever ends the run, its part gets the readings so far. Close it when the work ends."""
+    """Puts readings in a part. Closing it takes the last ones, however the run has ended."""
 
     def __init__(self, hardware: Hardware, part: Part) -> None:
-        self._hardware, self._part = hardware, part
+        self._hardware = hardware
+        self._part = part
         self._rates_before = part.counters.rates
         self._load: LoadMeter | None = None
         self._gpu: GpuMeter | None = None
@@ -35,12 +36,14 @@ class Meters:
         if self._load and self._part.counters.rates > self._rates_before:
             self._part.contention = self._load.read()
         if self._gpu:
-            self._part.gpus[:1] = [self._gpu.health()]
+            other_ranks_gpus = self._part.gpus[1:]
+            self._part.gpus = [self._gpu.health(), *other_ranks_gpus]
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
         """Watch the measured iterations, and then collect the readings of all ranks' GPUs."""
-        part, gpu = self._part, self._gpu
+        part = self._part
+        gpu = self._gpu
         before = replace(part.counters)
         self._load = LoadMeter(self._hardware.budget)
         try:

@@ -161,7 +161,7 @@ def _refuse_differences_between_ranks(
     settings_by_rank = ranks.gather(settings)
     differences = []
     for name in settings_by_rank[0]:
-        values = sorted({str(theirs.get(name)) for theirs in settings_by_rank})
+        values = sorted({str(of_rank.get(name)) for of_rank in settings_by_rank})
         if len(values) > 1:
             differences.append(f"{name} differs between the ranks ({' and '.join(values)})")
     if differences:

@@ -46,9 +46,9 @@ _BYTES_FOR_THE_ENDING = 1_000_000  # Held back, so that a run on a full disk can
 
 
 class Files:
-    """The parts, result.json, the two logs and TensorBoard's events.
+    """Writes the parts, result.json, the two logs and TensorBoard's events.
 
-    The run is refused if its disk lacks the `room`, in bytes, for the weights that it will save.
+    `room` is the bytes that the run's weights will need. The run is refused if the disk lacks them.
     """
 
     def __init__(self, path: Path, run: RunState, opened: OpenRun, room: int = 0) -> None:
@@ -180,7 +180,8 @@ class Files:
 
     def _write_result(self, durable: bool) -> None:
         if self._run.part.is_in_effect:
-            self.write(RESULT_FILE, json_bytes(self._run.result.exported(None).as_json()), durable)
+            result = self._run.result.exported(None)
+            self.write(RESULT_FILE, json_bytes(result.as_json()), durable)
             self._result_written_at = time.perf_counter()
 
 
@@ -197,23 +198,25 @@ def _refuse_without_room(path: Path, room: int) -> None:
 def _room_for_weights(run: RunState, spec: EngineSpec, opened: OpenRun) -> int:
     """Return the bytes that the model and the checkpoints will need, beyond what is there."""
     weights = spec.architecture.skeleton().state_dict().values()
-    model = sum(tensor.numel() * tensor.element_size() for tensor in weights)
+    model_size = sum(tensor.numel() * tensor.element_size() for tensor in weights)
     if run.config.checkpoint_every == 0 or not run.part.trains:
-        return model
-    checkpoint = model * (1 + len(spec.algorithm.optimiser.state_names))
+        return model_size
+    checkpoint_size = model_size * (1 + len(spec.algorithm.optimiser.state_names))
     # Each checkpoint is written beside the last one, which it then replaces.
-    return model + checkpoint * (1 if opened.checkpoint else 2)
+    new_checkpoints = 1 if opened.checkpoint else 2
+    return model_size + new_checkpoints * checkpoint_size
 
 
 class Recorder:
-    """On any rank but the first it only keeps the part's ending up to date.
+    """Writes a run's output. On any rank but the first, it only notes how the part ended.
 
     It holds a snapshot of the last finished iteration's state, because a signal can come in the
     middle of an update, and the run does not wait for that to end.
     """
 
     def __init__(self, run: RunState, spec: EngineSpec, opened: OpenRun) -> None:
-        self.run, self._spec = run, spec
+        self.run = run
+        self._spec = spec
         self._unsaved: Callable[[], Checkpoint] | None = None
         self._saved_at = time.perf_counter()
         self._has_ended = False
@@ -226,7 +229,8 @@ class Recorder:
     def start(self, engine: Engine) -> None:
         resources = self.run.part.resources
         resources.env_pools = len(engine.pools)
-        resources.env_threads, resources.torch_threads = engine.env_threads, engine.torch_threads
+        resources.env_threads = engine.env_threads
+        resources.torch_threads = engine.torch_threads
         if not self._files:
             return
         with self._lock:
@@ -269,7 +273,8 @@ class Recorder:
 
     def save_final(self, engine: Engine) -> None:
         if self._files:
-            spec, steps = self._spec, self.run.part.counters.steps
+            spec = self._spec
+            steps = self.run.part.counters.steps
             self._model = Model(spec.config, spec.envs.spaces, engine.state().weights, steps)
             with self._lock:
                 # The model is smaller, and so the likelier to fit on a disk that has filled up.
@@ -283,7 +288,7 @@ class Recorder:
             record_game(self._model, network, self._spec.device, save, check)
 
     def end_well(self) -> None:
-        """Only a run that got through everything, its last write included, ends `ok`."""
+        """End the run as `ok`. If this last write fails, the run still ends badly."""
         with self._lock:
             self.run.part.status = "ok"
             self._finish_tracking()
@@ -293,6 +298,7 @@ class Recorder:
 
     @contextmanager
     def noting_a_bad_ending(self, stop: StopRequest) -> Iterator[None]:
+        """Store an error or an interruption in the context as the part's ending."""
         stop.last_words = self._end_for_good
         try:
             yield
@@ -327,26 +333,35 @@ class Recorder:
             self._finish_tracking()
 
     def _finish_tracking(self) -> None:
-        tracker, self._tracker = self._tracker, None
+        tracker = self._tracker
+        self._tracker = None
         if tracker:
             tracker.finish(succeeded=self.run.part.status == "ok")
 
     def _take_snapshot(self, engine: Engine) -> None:
         if not self._files or self.run.config.checkpoint_every == 0:
             return
-        spec, state = self._spec, engine.snapshot()
-        counters, log_sizes = replace(self.run.part.counters), self._files.log_sizes()
+        spec = self._spec
+        read_state = engine.snapshot()
+        counters = replace(self.run.part.counters)
+        log_sizes = self._files.log_sizes()
         run_id = self.run.part.run
         synchronize(spec.device)  # Another stream will read it.
         self._unsaved = lambda: Checkpoint(
-            spec.config, spec.envs.spaces, state(), counters, spec.ranks.count, log_sizes, run_id
+            spec.config,
+            spec.envs.spaces,
+            read_state(),
+            counters,
+            spec.ranks.count,
+            log_sizes,
+            run_id,
         )
 
     def _checkpoint_is_due(self) -> bool:
-        if every := self.run.config.checkpoint_every:
-            return self.run.part.counters.iterations % every == 0
-        is_late = time.perf_counter() >= self._saved_at + SECONDS_BETWEEN_CHECKPOINTS
-        return is_late and every is None
+        every = self.run.config.checkpoint_every
+        if every is None:
+            return time.perf_counter() >= self._saved_at + SECONDS_BETWEEN_CHECKPOINTS
+        return every > 0 and self.run.part.counters.iterations % every == 0
 
     def _save_checkpoint(self) -> None:
         if self._files and self._unsaved:
@@ -355,7 +370,8 @@ class Recorder:
             self._files.save_part()
             self._files.sync()
             self._files.write(CHECKPOINT_FILE, checkpoint_bytes(checkpoint))
-            self._unsaved, self._saved_at = None, time.perf_counter()
+            self._unsaved = None
+            self._saved_at = time.perf_counter()
 
 
 @contextmanager

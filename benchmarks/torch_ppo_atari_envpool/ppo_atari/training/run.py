@@ -48,7 +48,8 @@ from ppo_atari.training.state import RunState
 log = logging.getLogger(__name__)
 
 # Ranks on unlike CPUs, or with unlike thread counts, may round a step differently.
-_RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-6
+_RELATIVE_TOLERANCE = 1e-4
+_ABSOLUTE_TOLERANCE = 1e-6
 
 
 @contextmanager
@@ -92,9 +93,11 @@ class Run:
 
     def __init__(self, plan: Plan, folder: OpenRun) -> None:
         hardware = plan.hardware
-        self._hardware, self._checkpoint = hardware, folder.checkpoint
+        self._hardware = hardware
+        self._checkpoint = folder.checkpoint
         self._state = _add_a_part(plan, folder)
-        self.config, self.folder = self._state.config, self._state.folder
+        self.config = self._state.config
+        self.folder = self._state.folder
         self.launcher = hardware.process.launcher
         self._seeds = Seeds(self.config.seed, self.config.num_envs, self.launcher.stream)
         # The plan's flags go into checkpoints, so that a resume finds its own device and CPUs.
@@ -116,7 +119,9 @@ class Run:
         return self._state.result
 
     def set_up(self) -> None:
-        part, ranks = self._state.part, self._hardware.ranks
+        """Probe the hardware, build the engine, and give it the weights to start from."""
+        part = self._state.part
+        ranks = self._hardware.ranks
         ranks.check()
         # The meters come first, since an ECC error during the probe counts too.
         self._meters = self._in_use.enter_context(closing(Meters(self._hardware, part)))
@@ -141,15 +146,19 @@ class Run:
         """Return the hardware's limit, or None if other work kept the probe from measuring it."""
         spec = self._spec
         load = LoadMeter(self._hardware.budget)
-        own = limit.measure(spec.config, spec.costs, spec.device, spec.cpu_budget, spec.ranks.check)
+        rank_limit = limit.measure(
+            spec.config, spec.costs, spec.device, spec.cpu_budget, spec.ranks.check
+        )
         if any(spec.ranks.gather(load.read().contended)):
             log.warning("other work disturbed the probe, so the hardware's limit is unknown")
             return None
-        return limit.of_all_ranks(own, spec.ranks)
+        return limit.of_all_ranks(rank_limit, spec.ranks)
 
     def _train(self) -> Generator[Iteration, None, None]:
-        """With nothing left to train, the loop has no iteration, and the ending is the same."""
-        engine, recorder, process = self._engine, self.recorder, self._hardware.process
+        """Check, warm up, measure, save and check again. The loop may have no iteration left."""
+        engine = self._engine
+        recorder = self.recorder
+        process = self._hardware.process
         self_check = SelfCheck(engine, self.launcher.rank)
         with explained_failures():
             if self._state.part.trains:
@@ -175,7 +184,8 @@ class Run:
         for iteration in iterations:
             self.recorder.record(iteration)
             yield iteration
-            loop.note_a_checkpoint(self.recorder.keep_state(self._engine, self._meters.read))
+            seconds_saving = self.recorder.keep_state(self._engine, self._meters.read)
+            loop.note_a_checkpoint(seconds_saving)
 
     def _check(self, self_check: SelfCheck, moment: str) -> None:
         if not self.config.self_check:
@@ -218,7 +228,8 @@ def _add_a_part(plan: Plan, folder: OpenRun) -> RunState:
 
 def _after_the_checkpoint(state: RunState, checkpoint: Checkpoint, path: Path) -> RunState:
     """Start the part's counters at the checkpoint's, with the rates of its own segment alone."""
-    part, config = state.part, state.config
+    part = state.part
+    config = state.config
     part.counters = replace(checkpoint.counters, restarts=checkpoint.counters.restarts + 1)
     part.after_iteration = part.counters.iterations
     if checkpoint.run != part.run:
@@ -237,9 +248,11 @@ def _after_the_checkpoint(state: RunState, checkpoint: Checkpoint, path: Path) -
 
 
 def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -> Part:
-    hardware, checkpoint = plan.hardware, folder.checkpoint
-    launcher, device, budget = hardware.process.launcher, hardware.device, hardware.budget
-    previous = folder.last_part if checkpoint else None
+    hardware = plan.hardware
+    launcher = hardware.process.launcher
+    device = hardware.device
+    budget = hardware.budget
+    previous = folder.last_part if folder.checkpoint else None
     envs_follow_cpus = folder.config.num_envs is None
     if previous and previous.resources.cpu_budget == budget.count:
         envs_follow_cpus = previous.resources.envs_follow_cpus
@@ -252,7 +265,7 @@ def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
         trains=folder.has_training_left,
         config=config.as_json() | {"batch_size": config.batch_size},
-        given=None if checkpoint else folder.learning_flags,
+        given=None if folder.checkpoint else folder.learning_flags,
         workload_changes=changes | as_workload_changes(plan.edits),
         flop_per_step=plan.network.costs.flop_per_step(config.update_epochs),
         own_envs=plan.games.describe(),
@@ -279,8 +292,10 @@ def _check_that_the_ranks_agree(engine: Engine) -> None:
     if engine.ranks.count == 1:
         return
     weights = engine.state().weights
-    first = engine.ranks.from_first(weights)
-    differing = [name for name, tensor in first.items() if not _is_close(weights[name], tensor)]
+    differing = []
+    for name, of_first_rank in engine.ranks.from_first(weights).items():
+        if not _is_close(weights[name], of_first_rank):
+            differing.append(name)
     for rank, names in enumerate(engine.ranks.gather(differing)):
         if names:
             raise Diverged(

@@ -40,6 +40,8 @@ def connect_to_voir(launcher: LauncherInfo) -> "Voir":
 
 
 class Voir:
+    """Sends events to voir, from any thread. Without `send`, it drops them."""
+
     def __init__(self, options: VoirOptions, send: Callable[[Event], None] | None = None) -> None:
         self.options = options
         self._send_unlocked = send
@@ -92,7 +94,8 @@ class Voir:
         if not self._has_gpu_readings:
             return {}
         try:
-            return {str(gpu["device"]): _as_milabench_reads_it(gpu) for gpu in list_gpus()[1]}
+            _, gpus = list_gpus()
+            return {str(gpu["device"]): _as_milabench_reads_it(gpu) for gpu in gpus}
         except Exception as error:  # Each vendor's library has errors of its own.
             log.warning("there are no GPU readings: %s", error)
             self._has_gpu_readings = False
