@@ -1,4 +1,4 @@
-"""What the self-check gives an engine, and what plain PyTorch makes of the same.
+"""What the self-check gives an engine, and what plain PyTorch computes from it on the CPU.
 
 The weights and frames are made up, so that a healthy engine's errors are small. Trained weights
 would not do: their gradients can vanish or cancel, and rounding then decides them.
@@ -22,13 +22,14 @@ from ppo_atari.envs.base import Frames, Pool, Spaces, Transition
 from ppo_atari.networks.base import Weights, forward, trainable, weights_of
 from ppo_atari.runtime.ranks import Ranks
 
-_CANDIDATE_FRAMES, _FRAMES_AT_ONCE = 64, 16
+_CANDIDATE_FRAMES = 64
+_FRAMES_AT_ONCE = 16
 _LARGEST_OUTPUTS = 2.0
 
 
 @torch.no_grad()
 def fresh_state(engine: Engine, like: EngineState, generator: Generator) -> EngineState:
-    """Weights that give logits and values of about 1, with an optimiser that has taken no step."""
+    """Make up weights that give logits and values of about 1, with an unused optimiser."""
     architecture = engine.architecture
     network = architecture.with_weights(like.weights)
     for parameter in trainable(network).values():
@@ -36,19 +37,21 @@ def fresh_state(engine: Engine, like: EngineState, generator: Generator) -> Engi
         spread = math.sqrt(2 / shape[1:].numel()) if len(shape) > 1 else 0.05
         parameter.copy_(spread * torch.from_numpy(generator.standard_normal(shape, np.float32)))
     for layer in network.modules():
-        if isinstance(layer, nn.LayerNorm | nn.GroupNorm) and layer.weight is not None:
-            layer.weight.add_(int(layer.weight.requires_grad))  # A gain is about 1, and not 0.
+        is_a_norm = isinstance(layer, nn.LayerNorm | nn.GroupNorm)
+        gain = layer.weight if is_a_norm else None
+        if isinstance(gain, Tensor) and gain.requires_grad:
+            gain.add_(1)  # A gain is about 1, and not 0.
     with _hooks_on_layers(network, _scale_down):
         forward(network, _random_frames(architecture.spaces, 2, generator.spawn(1)[0]))
     zeros = {name: torch.zeros_like(weight) for name, weight in trainable(network).items()}
-    return EngineState(
-        weights_of(network), OptimiserState(dict.fromkeys(like.optimiser.tensors, zeros), steps=0)
-    )
+    optimiser = OptimiserState(dict.fromkeys(like.optimiser.tensors, zeros), steps=0)
+    return EngineState(weights_of(network), optimiser)
 
 
 def _scale_down(layer: nn.Module, _inputs: object, outputs: Tensor) -> Tensor:
-    """Without this, the activations of a residual network double at each block."""
-    if (size := float(outputs.square().mean().sqrt())) < _LARGEST_OUTPUTS:
+    """Shrink a layer with large outputs. A residual network's would double at each block."""
+    size = float(outputs.square().mean().sqrt())
+    if size < _LARGEST_OUTPUTS:
         return outputs
     for parameter in trainable(layer).values():
         parameter.div_(size)
@@ -72,7 +75,7 @@ def _random_frames(spaces: Spaces, count: int, generator: Generator) -> Tensor:
 
 @torch.no_grad()
 def clear_frames(network: nn.Module, spaces: Spaces, count: int, generator: Generator) -> Tensor:
-    """Random frames, picked to leave the ReLUs' inputs furthest from 0, the best first.
+    """Return the random frames that leave the ReLUs' inputs furthest from 0, the best first.
 
     A ReLU that rounding switches the other way changes the gradient by all that its unit carries.
     """
@@ -87,12 +90,14 @@ def clear_frames(network: nn.Module, spaces: Spaces, count: int, generator: Gene
             margins.append(units.abs().amin(1) / units.std(1) * units.shape[1])
 
     with _hooks_on_layers(network, note_margin):
-        least = []
-        for some in frames.split(_FRAMES_AT_ONCE):
-            margins[:] = [torch.full((len(some),), math.inf)]
-            forward(network, some)
-            least.append(torch.stack(margins).amin(0))
-    return frames[torch.cat(least).topk(count).indices]
+        least_margins = []
+        for chunk in frames.split(_FRAMES_AT_ONCE):
+            margins.clear()
+            margins.append(torch.full((len(chunk),), math.inf))
+            forward(network, chunk)
+            least_margins.append(torch.stack(margins).amin(0))
+    clearest = torch.cat(least_margins).topk(count).indices
+    return frames[clearest]
 
 
 class ScriptedPool(Pool):
@@ -112,10 +117,9 @@ class ScriptedPool(Pool):
         return Transition(self.frames, np.zeros(len(never)), never, never, ~never)
 
 
-# What plain PyTorch gives, in float32 on the CPU.
-
-
 class Derivative(NamedTuple):
+    """The losses and the gradient that plain PyTorch gives, in float32 on the CPU."""
+
     losses: Tensor
     gradient: Weights
     uncancelled_norms: dict[str, float]
@@ -131,33 +135,40 @@ def differentiate(
     algorithm: Algorithm[Any],
     ranks: Ranks,
 ) -> Derivative:
-    """Only the rows at these places have frames. It sums over the ranks on the host."""
-    rows, parameters = algorithm.normalised(minibatch, ranks.sum), trainable(network)
-    each = [torch.column_stack(forward(network, frame[None])) for frame in frames]
-    outputs = torch.zeros(len(rows.weight), each[0].shape[1])
-    outputs = outputs.index_copy_(0, places, torch.cat(each).detach()).requires_grad_()
-    found = algorithm.losses(outputs[:, :-1], outputs[:, -1], rows)
-    (output_gradient,) = torch.autograd.grad(algorithm.objective(found, rows), outputs)
+    """Differentiate a minibatch in which only the rows at `places` have frames.
+
+    It goes a row at a time, and sums over the ranks on the host.
+    """
+    rows = algorithm.normalised(minibatch, ranks.sum)
+    parameters = trainable(network)
+    # A row's outputs are its logits, followed by its value.
+    outputs_by_row = [torch.column_stack(forward(network, frame[None])) for frame in frames]
+    outputs = torch.zeros(len(rows.weight), outputs_by_row[0].shape[1])
+    outputs.index_copy_(0, places, torch.cat(outputs_by_row).detach())
+    outputs.requires_grad_()
+    losses = algorithm.losses(outputs[:, :-1], outputs[:, -1], rows)
+    (output_gradient,) = torch.autograd.grad(algorithm.objective(losses, rows), outputs)
 
     gradient = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
-    squares, losses = torch.zeros(len(parameters)), torch.stack(found).detach()
-    for own, own_gradient in zip(each, output_gradient[places], strict=True):
+    squared_norms = torch.zeros(len(parameters))
+    for row_outputs, row_gradient in zip(outputs_by_row, output_gradient[places], strict=True):
         ranks.check()
         parts = torch.autograd.grad(
-            own, list(parameters.values()), own_gradient[None], materialize_grads=True
+            row_outputs, list(parameters.values()), row_gradient[None], materialize_grads=True
         )
         for total, part in zip(gradient.values(), parts, strict=True):
             total += part
-        squares += torch.stack([part.norm() for part in parts]).square()
-    for total in (*gradient.values(), squares):
+        squared_norms += torch.stack([part.norm() for part in parts]).square()
+    for total in (*gradient.values(), squared_norms):
         ranks.sum(total)
-    return Derivative(losses, gradient, dict(zip(gradient, squares.sqrt().tolist(), strict=True)))
+    uncancelled_norms = dict(zip(gradient, squared_norms.sqrt().tolist(), strict=True))
+    return Derivative(torch.stack(losses).detach(), gradient, uncancelled_norms)
 
 
 def optimise(
     state: EngineState, gradient: Weights, learning_rate: float, algorithm: Algorithm[Any]
 ) -> EngineState:
-    """The state after clipping and one step of torch's own optimiser."""
+    """Return the state after clipping and one step of torch's own optimiser."""
     weights = {name: state.weights[name].clone() for name in gradient}
     for name, weight in weights.items():
         weight.grad = torch.empty_like(weight).copy_(gradient[name])

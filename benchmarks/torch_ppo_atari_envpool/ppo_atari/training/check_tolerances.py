@@ -34,8 +34,11 @@ _FOR_MANY_LAYERS = {
 
 
 def tolerances_for(network: nn.Module, precision: str) -> Tolerances:
-    layers = sum(any(True for _ in one.parameters(recurse=False)) for one in network.modules())
-    return (_FOR_FEW_LAYERS if layers <= _FEW_LAYERS else _FOR_MANY_LAYERS)[precision]
+    """Return the tolerances for a network of this depth, in this precision."""
+    layers = [module for module in network.modules() if list(module.parameters(recurse=False))]
+    if len(layers) <= _FEW_LAYERS:
+        return _FOR_FEW_LAYERS[precision]
+    return _FOR_MANY_LAYERS[precision]
 
 
 class Error(NamedTuple):
@@ -58,23 +61,26 @@ class Comparisons:
     def add(
         self, tensor: str, actual: Tensor, expected: Tensor, tolerance: float, least_norm: float = 0
     ) -> None:
-        """The error is relative to the expected norm, or to `least_norm` if that is larger."""
+        """Add a trial's error, relative to the expected norm or `least_norm` if that is larger."""
         expected = expected.double()
         difference = float((actual.cpu().double() - expected).norm())
         norm = max(float(expected.norm()), least_norm, 1e-30)
-        differences, norms, _ = self._sums.get(tensor, (0.0, 0.0, tolerance))
-        self._sums[tensor] = math.hypot(differences, difference), math.hypot(norms, norm), tolerance
+        earlier_difference, earlier_norm, _ = self._sums.get(tensor, (0.0, 0.0, tolerance))
+        total_difference = math.hypot(earlier_difference, difference)
+        total_norm = math.hypot(earlier_norm, norm)
+        self._sums[tensor] = (total_difference, total_norm, tolerance)
 
     def errors(self) -> list[Error]:
-        return [
-            Error(tensor, difference / norm if math.isfinite(difference) else math.inf, tolerance)
-            for tensor, (difference, norm, tolerance) in self._sums.items()
-        ]
+        errors = []
+        for tensor, (difference, norm, tolerance) in self._sums.items():
+            size = difference / norm if math.isfinite(difference) else math.inf
+            errors.append(Error(tensor, size, tolerance))
+        return errors
 
 
 def largest(errors: Iterable[Error]) -> dict[str, Error]:
-    """By tensor, in the order in which the tensors first come."""
-    found: dict[str, Error] = {}
+    """Return each tensor's largest error, in the order in which the tensors first come."""
+    by_tensor: dict[str, Error] = {}
     for error in errors:
-        found[error.tensor] = max(error, found.get(error.tensor, error))
-    return found
+        by_tensor[error.tensor] = max(error, by_tensor.get(error.tensor, error))
+    return by_tensor

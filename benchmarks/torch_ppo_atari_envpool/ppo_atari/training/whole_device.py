@@ -24,21 +24,26 @@ from ppo_atari.networks.base import forward
 from ppo_atari.runtime.device import synchronize
 from ppo_atari.runtime.stopping import Check
 from ppo_atari.runtime.torch_settings import deterministic_convolutions, repeats_its_bits
+from ppo_atari.training.check_tolerances import Error
 
 TOLERANCE = 0.25  # Of a typical element. bfloat16 rounds by under 0.03, and a lost run is over 1.
-FEWEST_CALLS, SECONDS = 200, 1.0  # Of backward convolutions; and for further passes.
+FEWEST_CALLS = 200  # Of backward convolutions, over all layers.
+SECONDS = 1.0  # The passes go on for at least this long, over all layers.
 _DISTINCT_ROWS = 3  # Odd, so that the copies fall on other places of a kernel's tiles.
-_MOST_ELEMENTS, _FEWEST_UNITS = 2**26, 16
+_MOST_ELEMENTS = 2**26  # In a layer's input or output.
+_FEWEST_UNITS = 16
 _RESULTS = ("output", "input's gradient", "weight's gradient")
 
 
 def deviation(actual: Tensor, expected: Tensor) -> Tensor:
-    """The largest difference, over the size of a typical element. It stays on the device."""
+    """Return the largest difference, relative to a typical element, as a tensor on the device."""
     typical = expected.float().square().mean().sqrt()
     return (actual - expected).abs_().amax().float() / typical
 
 
 class _Layer(NamedTuple):
+    """A layer's operation, and the shapes of its weight and of one row of input and output."""
+
     name: str
     apply: Callable[[Tensor, Tensor], Tensor]
     weight: torch.Size
@@ -47,49 +52,62 @@ class _Layer(NamedTuple):
     is_plain_convolution: bool
 
 
-def errors_of_every_element(engine: Engine, check: Check) -> Iterator[tuple[str, float, float]]:
-    """Each with its name and its tolerance."""
+def errors_of_every_element(engine: Engine, check: Check) -> Iterator[Error]:
+    """Yield the errors of each layer's output and gradients on the engine's device."""
     dtype = torch.bfloat16 if engine.config.precision == "bf16" else torch.float32
     layers = _distinct_layers(engine)
     convolutions = max(1, sum(len(layer.weight) == 4 for layer in layers))
+    passes = math.ceil(FEWEST_CALLS / convolutions)
     with deterministic_convolutions():
         for layer in layers:
-            largest = max(layer.row.numel(), layer.output_row.numel())
-            rows = min(engine.algorithm.minibatch_rows, _MOST_ELEMENTS // largest)
+            elements_in_a_row = max(layer.row.numel(), layer.output_row.numel())
+            rows = min(engine.algorithm.minibatch_rows, _MOST_ELEMENTS // elements_in_a_row)
+            copies = max(2, math.ceil(rows / _DISTINCT_ROWS))
             trial = _Trial(layer, engine.device, dtype)
-            passes = math.ceil(FEWEST_CALLS / convolutions)
-            trial.run(
-                max(2, math.ceil(rows / _DISTINCT_ROWS)), passes, SECONDS / len(layers), check
-            )
+            trial.run(copies, passes, SECONDS / len(layers), check)
             yield from trial.errors()
 
 
 @torch.no_grad()
 def _distinct_layers(engine: Engine) -> list[_Layer]:
-    """The convolutions and matrix products, once for each shape. The heads are too small."""
-    architecture, found = engine.architecture, {}
+    """Return the convolutions and matrix products, once for each shape. The heads are too small."""
+    architecture = engine.architecture
     network = architecture.with_weights(engine.state().weights)
+    by_shapes: dict[tuple[torch.Size, ...], _Layer] = {}
 
     def note(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        row = inputs[0].shape[1:]
+        output_row = output.shape[1:]
+        if inputs[0].dim() <= 1 or output_row.numel() < _FEWEST_UNITS:
+            return
         apply: Callable[..., Tensor] = functional.linear
+        is_plain_convolution = False
         if isinstance(layer, nn.Conv2d):
-            settings = ("stride", "padding", "dilation", "groups")
-            apply = partial(functional.conv2d, **{x: getattr(layer, x) for x in settings})
-        shapes = layer.get_parameter("weight").shape, inputs[0].shape[1:], output.shape[1:]
-        if inputs[0].dim() > 1 and shapes[2].numel() >= _FEWEST_UNITS and shapes not in found:
-            found[shapes] = _Layer(name, apply, *shapes, getattr(layer, "groups", 0) == 1)
+            apply = partial(
+                functional.conv2d,
+                stride=layer.stride,
+                padding=layer.padding,
+                dilation=layer.dilation,
+                groups=layer.groups,
+            )
+            is_plain_convolution = layer.groups == 1
+        shapes = (layer.get_parameter("weight").shape, row, output_row)
+        by_shapes.setdefault(shapes, _Layer(name, apply, *shapes, is_plain_convolution))
 
     with ExitStack() as hooks:
         for name, layer in network.named_modules():
             if type(layer) in (nn.Conv2d, nn.Linear) and "weight" in layer._parameters:
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         forward(network, torch.zeros(1, *architecture.spaces.frame_shape))
-    return list(found.values())
+    return list(by_shapes.values())
 
 
 class _Trial:
+    """Repeats one layer's forward and backward pass on the device, and keeps the worst errors."""
+
     def __init__(self, layer: _Layer, device: torch.device, dtype: torch.dtype) -> None:
-        self._layer, self._device = layer, device
+        self._layer = layer
+        self._device = device
         generator = torch.Generator().manual_seed(0)
         shapes = ((_DISTINCT_ROWS, *layer.row), layer.weight, (_DISTINCT_ROWS, *layer.output_row))
         # Every precision holds these exactly, so only the sums are rounded.
@@ -101,63 +119,72 @@ class _Trial:
         self._holds_to_bits = layer.is_plain_convolution and repeats_its_bits(device)
 
     def run(self, copies: int, passes: int, seconds: float, check: Check) -> None:
-        """Once on all rows, and then so many passes, on as many rows as fit the time."""
-        once = self._passes(copies)
-        next(once)  # It also picks the kernels.
+        """Run twice on all copies, and then make the passes on as many copies as fit the time."""
+        full_passes = self._passes(copies)
+        next(full_passes)  # It also picks the kernels.
         started = self._now()
-        next(once)
-        fitting = seconds / passes / (self._now() - started)
-        again = once if fitting >= 1 else self._passes(max(2, int(copies * fitting)))
+        next(full_passes)
+        share_that_fits = seconds / passes / (self._now() - started)
+        further_passes = full_passes
+        if share_that_fits < 1:
+            further_passes = self._passes(max(2, int(copies * share_that_fits)))
         started = self._now()
         while passes > 0 or timeit.default_timer() - started < seconds:
             check()
-            next(again)
+            next(further_passes)
             passes -= 1
             synchronize(self._device)
 
-    def errors(self) -> Iterator[tuple[str, float, float]]:
-        found = zip(_RESULTS, self._worst.cpu().tolist(), self._changed.cpu().tolist(), strict=True)
-        for result, worst, changed in found:
+    def errors(self) -> Iterator[Error]:
+        deviations = self._worst.cpu().tolist()
+        changes = self._changed.cpu().tolist()
+        for result, worst, changed in zip(_RESULTS, deviations, changes, strict=True):
             name = f"{result} of {self._layer.name}"
-            yield f"worst element of the {name}", worst if worst < math.inf else math.inf, TOLERANCE
+            size = math.inf if math.isnan(worst) else worst
+            yield Error(f"worst element of the {name}", size, TOLERANCE)
             if self._holds_to_bits:
-                yield f"repeated bits of the {name}", changed, 0
+                yield Error(f"repeated bits of the {name}", changed, 0)
 
     def _passes(self, copies: int) -> Iterator[None]:
-        rows, weight, pull = self._given
+        """Make a pass over so many copies of the rows at each `next`, and note its errors."""
+        rows, weight, output_gradient = self._given
         signs = _mixed_signs(copies)
         surplus = float(signs.sum())
-        signs = signs.to(self._device, pull.dtype)
+        signs = signs.to(self._device, output_gradient.dtype)
         rows = _stacked(rows, torch.ones_like(signs))
-        pull = _stacked(pull, signs)
+        output_gradient = _stacked(output_gradient, signs)
         if weight.dim() == 4:
-            rows, weight, pull = (
-                x.clone(memory_format=torch.channels_last) for x in (rows, weight, pull)
-            )
-        first = results = self._results(rows, weight, pull)
+            rows = rows.clone(memory_format=torch.channels_last)
+            weight = weight.clone(memory_format=torch.channels_last)
+            output_gradient = output_gradient.clone(memory_format=torch.channels_last)
+        first_results = self._results(rows, weight, output_gradient)
+        results = first_results
         while True:
-            output, input_gradient, weight_gradient = results
-            by_copy = (copies, _DISTINCT_ROWS)
-            input_gradient = input_gradient.unflatten(0, by_copy)
-            actual = [
-                output.unflatten(0, by_copy),
-                input_gradient * signs.view(-1, *[1] * (input_gradient.dim() - 1)),
-                weight_gradient.float() / surplus,
-            ]
-            self._worst = self._worst.maximum(
-                torch.stack([*map(deviation, actual, self._expected)])
-            )
-            self._changed += torch.stack(
-                [x.ne(y).any() for x, y in zip(results, first, strict=True)]
-            )
+            self._note_deviations(results, signs, surplus)
+            pairs = zip(results, first_results, strict=True)
+            self._changed += torch.stack([result.ne(first).any() for result, first in pairs])
             yield
-            results = self._results(rows, weight, pull)
+            results = self._results(rows, weight, output_gradient)
+
+    def _note_deviations(self, results: list[Tensor], signs: Tensor, surplus: float) -> None:
+        """Undo the copies' signs, whose sum is `surplus`, and compare each copy with the CPU's."""
+        output, input_gradient, weight_gradient = results
+        by_copy = (len(signs), _DISTINCT_ROWS)
+        input_gradient = input_gradient.unflatten(0, by_copy)
+        actual = [
+            output.unflatten(0, by_copy),
+            input_gradient * signs.view(-1, *[1] * (input_gradient.dim() - 1)),
+            weight_gradient.float() / surplus,
+        ]
+        deviations = list(map(deviation, actual, self._expected))
+        self._worst = self._worst.maximum(torch.stack(deviations))
 
     @torch.enable_grad()
-    def _results(self, rows: Tensor, weight: Tensor, pull: Tensor) -> list[Tensor]:
-        leaves = rows.detach().requires_grad_(), weight.detach().requires_grad_()
+    def _results(self, rows: Tensor, weight: Tensor, output_gradient: Tensor) -> list[Tensor]:
+        """Return the layer's output, and the gradients of its input and its weight."""
+        leaves = (rows.detach().requires_grad_(), weight.detach().requires_grad_())
         output = self._layer.apply(*leaves)
-        return [output.detach(), *torch.autograd.grad(output, leaves, pull)]
+        return [output.detach(), *torch.autograd.grad(output, leaves, output_gradient)]
 
     def _now(self) -> float:
         synchronize(self._device)
