@@ -14,7 +14,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.host.binding import unbound
 from ppo_atari.results.evaluation import Evaluation
 from ppo_atari.results.progress import Iteration
-from ppo_atari.results.records import Result
+from ppo_atari.results.records import Result, StoredResult
 from ppo_atari.runtime.launcher import read_launcher
 from ppo_atari.runtime.siblings import Process
 
@@ -81,7 +81,7 @@ def evaluate(
 def load_policy(
     path: str | os.PathLike[str], network: "NetworkFactory | None" = None
 ) -> "nn.Module":
-    """The policy in a model file, a checkpoint or an output folder, on the CPU.
+    """Return the policy in a model file, a checkpoint or an output folder, on the CPU.
 
     It maps float frames from 0 to 1, channels first, to `(logits, value)`.
     """
@@ -93,8 +93,10 @@ def load_policy(
 
 
 def _check_factory(network: object) -> None:
+    if network is None:
+        return
     is_module = hasattr(network, "forward") and not isinstance(network, type)
-    if network is not None and (is_module or not callable(network)):
+    if is_module or not callable(network):
         raise Refused(
             f"network is a {type(network).__name__}: give a class or a function that makes a "
             "torch.nn.Module from (frame_shape, actions)"
@@ -123,6 +125,7 @@ def _train(
             if launcher.rank > 0:
                 return folder.finished.exported(None)
             _refuse_other_envs_or_network(folder, custom_envs, network)
+            _refuse_other_code(folder, folder.finished)
             return folder.finished.exported(folder.path)
         with start_training(folder, Process(launcher), custom_envs, network) as run:
             for iteration in run:
@@ -145,11 +148,28 @@ def _refuse_other_envs_or_network(
         raise Refused(objection)
 
 
+def _refuse_other_code(folder: "OpenRun", result: StoredResult) -> None:
+    """Keep a finished run's result from standing for edits that it never had, or the reverse."""
+    from ppo_atari.training.planning import find_edits
+
+    resources = result.resources
+    # The stored flags have all their counts, so the hardware decides nothing here.
+    config = folder.config.resolved(resources.cpu_budget, False, resources.world_size)
+    edits = ", ".join(find_edits(config)) or None
+    if edits != result.edits:
+        raise Refused(
+            f"this call has {edits or 'the shipped code'}, and the finished run in {folder.path} "
+            f"had {result.edits or 'the shipped code'}: use the same code, or another output_dir"
+        )
+
+
 def _for_custom_envs(config: Config, envs: "VectorEnv[Any, Any, Any]") -> Config:
+    """Return the config with the count and the name of a caller's envs, or refuse its flags."""
     if config.num_envs not in (None, envs.num_envs):
         raise Refused(f"num_envs is {config.num_envs}, and envs has {envs.num_envs}: leave it out")
     given = config.given
-    if config.num_envs is not None:  # It hides this one, which a result's `config` has too.
+    if config.num_envs is not None:
+        # A config that was copied from a result has both, and envs_per_cpu then has no effect.
         given.pop("envs_per_cpu", None)
     for name in flags_marked(Needs.ENVPOOL):
         if name in given and given[name] != getattr(TrainingFlags, name):
