@@ -135,3 +135,12 @@ def test_no_shipped_workload_has_two_lengths_whichever_the_user_types(typed):
         words = overridden(read_workload(path).argv, typed)
         config = read_flags(words, LauncherInfo(typed_flags=typed), VoirOptions())
         assert config.num_iterations is None or config.total_timesteps is None
+
+
+def test_a_run_warns_once_of_two_lengths_and_its_resume_does_not(caplog):
+    first = ppo_atari.train(Config(**SHORT, output_dir="first"), envs=cues(2))
+    ppo_atari.train(Config(resume="first", num_iterations=9), envs=cues(2))
+    assert "is ignored" not in caplog.text
+    longer = first.config | {"total_timesteps": 640, "output_dir": None}
+    ppo_atari.train(Config(**longer), envs=cues(2))
+    assert caplog.text.count("--total-timesteps 640 is ignored") == 1

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import voir.instruments.gpu  # noqa: F401  (A test patches it by name.)
 
 import stand_in_nvml
 from ppo_atari import Refused

@@ -148,8 +148,8 @@ def _identified(row: Measurement, flags: TrainingFlags) -> Measurement:
     workload = Workload.of_flags(flags, row.ranks, result.flop_per_step)
     if not row.folder:  # It is another program's run.
         workload = workload._replace(engine=None)
-    elif row.edits:  # Its rate must not pass for that of the shipped definitions.
-        workload = workload._replace(engine=f"{workload.engine} with {row.edits}")
+    elif result.edits:  # Its rate must not pass for that of the shipped definitions.
+        workload = workload._replace(engine=f"{workload.engine} with {result.edits}")
     started = row.started
     with suppress(ValueError, OverflowError):
         started = datetime.fromisoformat(result.started_at or "").astimezone(UTC)

@@ -119,12 +119,6 @@ class Measurement:
         return self.uuid.split() if self.uuid else []
 
     @property
-    def edits(self) -> str | None:
-        """How its algorithm, optimiser or network differed from the shipped ones."""
-        edits = self.result.workload_changes.get("definitions")
-        return str(edits[-1]) if edits else None
-
-    @property
     def cpu_quota(self) -> int | None:
         """Its CPU budget, if a cgroup's quota set that."""
         resources = self.result.resources
@@ -193,7 +187,7 @@ class Measurement:
             "exp_name": flags.exp_name,
             "own_envs": result.own_envs,
             "own_network": result.own_network,
-            "definitions": self.edits,
+            "definitions": result.edits,
             "stopped_at": None if is_whole else result.steps,
             "failed": result.status == "failed" or None,
             "lengthened_from": " and ".join(f"{steps:,}" for steps in lengths) or None,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ppo_atari.config import RunConfig
-from ppo_atari.runtime.device import has_graphs
+from ppo_atari.runtime import device as devices
 
 MIOPEN_CHANNELS_LAST = "PYTORCH_MIOPEN_SUGGEST_NHWC"
 MIOPEN_FOLDERS = ("MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR")
@@ -139,4 +139,5 @@ def deterministic_convolutions() -> Iterator[None]:
 
 def repeats_its_bits(device: torch.device) -> bool:
     """Return whether deterministic convolutions repeat exactly. torch promises it only of cuDNN."""
-    return has_graphs(device) and not torch.version.hip and bool(torch.backends.cudnn.enabled)
+    is_nvidias = devices.has_graphs(device) and not torch.version.hip
+    return is_nvidias and bool(torch.backends.cudnn.enabled)

@@ -140,6 +140,8 @@ def open_run(config: Config, launcher: LauncherInfo) -> Iterator[OpenRun]:
                 _repair_result(run.finished, lock)
         else:
             run = OpenRun(config.with_defaults())
+        if launcher.rank == 0:
+            config.warn_if_lengths_disagree(run.config, launcher.world_size)
         run.learning_flags = learning_flags(config)
         stack.enter_context(run.exit_stack)
         yield run

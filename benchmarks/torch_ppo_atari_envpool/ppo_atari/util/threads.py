@@ -1,8 +1,7 @@
-"""Starting threads, and sharing a process-wide setting among them."""
+"""Starting threads, with a message that says what to do if the system allows no more."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
 
 from ppo_atari.errors import RunFailed
 
@@ -32,25 +31,3 @@ def check_threads_can_start(count: int) -> None:
         release.set()
         for thread in started:
             thread.join()
-
-
-class SharedContext:
-    """The first of the calls that overlap enters the context, and the last one leaves it."""
-
-    def __init__(self, make: Callable[[], AbstractContextManager[object]]) -> None:
-        self._make, self._lock = make, threading.Lock()
-        self._users, self._stack = 0, ExitStack()
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._stack.enter_context(self._make())
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._stack.close()
