@@ -50,11 +50,11 @@ def _mask_before_binding() -> set[int]:
     """Return the CPUs that this process would have had if OpenMP had bound nothing."""
     mask = os.sched_getaffinity(0)
     process = psutil.Process()
-    # A bound launcher's own mask is lost, so that of the process that started it is the best left.
+    # If OpenMP bound the launcher, its original mask is lost. Its starter's mask then serves.
     starter = _starter_of_bound_launcher(process, mask)
     if starter is not None:
         starters_mask = os.sched_getaffinity(starter.pid)
-        if starters_mask > mask:
+        if starters_mask > mask:  # A strict superset.
             log.warning(
                 "OpenMP's binding variables had bound the launcher to CPUs %s, so this run uses "
                 "the %d CPUs of the process that started it: unset them to choose the CPUs",
@@ -64,6 +64,7 @@ def _mask_before_binding() -> set[int]:
             return starters_mask
     for library in _openmp_libraries(process):
         places = _places(library)
+        # OpenMP binds the thread that loads it to the first place.
         if places and places[0] == mask:
             log.warning(
                 "torch was imported under OpenMP's binding variables, so kernels of several "

@@ -69,11 +69,12 @@ def _fill(placeholder: re.Match[str], entry_name: str) -> str:
     if name is None:  # A doubled brace stands for a single one.
         return written[0]
     known = _machine_placeholders() | {"milabench_name": entry_name}
-    if written.startswith("{") and name in known:
+    has_dollar = written.startswith("$")  # It is ${name}, and not {name}.
+    if name in known and not has_dollar:
         return str(known[name])
-    if written.startswith("$") or name.startswith(("milabench_", "benchmark_")):
+    if has_dollar or name.startswith(("milabench_", "benchmark_")):
         raise Refused(f"only milabench can fill in {written}: write the value out")
-    return written  # As milabench does.
+    return written  # milabench also leaves an unknown placeholder as it is.
 
 
 def _machine_placeholders() -> dict[str, object]:

@@ -53,8 +53,10 @@ def split_into_segments(parts: Sequence[Part], logged: Sequence[LoggedIteration]
     """Group these parts, and give each group its iterations and the rates that came before it."""
     groups = _grouped_by_conditions(parts)
     starts = [min(part.after_iteration for part in group) for group in groups]
-    # A resume goes back to its checkpoint, and so replaces all that was logged after that.
-    ends: list[float] = [min(starts[later:]) for later in range(1, len(groups))]
+    # A segment ends at the earliest start of any later one, because a resume goes back to its
+    # checkpoint and replaces all that was logged after it.
+    ends: list[float] = [min(starts[index + 1 :]) for index in range(len(groups) - 1)]
+    # A part that is still running may have logged more iterations than its counters say.
     ends.append(math.inf if parts[-1].status == "running" else parts[-1].counters.iterations)
 
     measured = [line for line in logged if not line.warmup]

@@ -31,10 +31,11 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
     run_noise = max(noise_within or 0.0, noise_between or 0.0)
     phases = _vote_on_each(rated, lambda gpu: gpu.valid.phases, median_low)
     gflops = _vote(rated, lambda gpu: gpu.valid.gflops)
+    # Having no quota votes as infinity, because None would not count as a vote.
     quota = _vote(rated, lambda gpu: gpu.latest.cpu_quota or math.inf)
     return Baseline(
         name=name,
-        rate=rate and _rounded(rate, 6),
+        rate=None if rate is None else _rounded(rate, 6),
         slots=_slots(rated, rate) if rate else {},
         noise=min(1.0, round(run_noise, 5)),
         devices=usual(len(gpus) for gpus in voters) or None,
@@ -44,7 +45,7 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
         flags=dict(workload.flags),
         engine=workload.engine,
         phases={phase: _rounded(time, 4) for phase, time in phases.items()},
-        gflops=gflops and _rounded(gflops, 6),
+        gflops=None if gflops is None else _rounded(gflops, 6),
         cpu_quota=None if quota == math.inf else quota,
     )
 

@@ -57,7 +57,9 @@ def noise_between_runs(measured: Aggregate) -> float | None:
     if repeats < 2:
         return None
     scatter = standard_error(measured).relative * math.sqrt(repeats)
-    return scatter / math.pow(1 - 2 / (9 * (repeats - 1)), 1.5)
+    degrees_of_freedom = repeats - 1
+    median_share_of_true_noise = math.pow(1 - 2 / (9 * degrees_of_freedom), 1.5)
+    return scatter / median_share_of_true_noise
 
 
 def noise_of_one_run(measured: Aggregate) -> float:
