@@ -52,7 +52,7 @@ def test_each_fault_fails_its_node_under_its_own_kind_and_no_other_node(run, fle
     said = run("fleet", "fleet", "--hosts=node[01-64]", status=1)
     assert said.out.startswith("51 of 64 nodes passed")
     assert said.out.splitlines()[-1] == "node[03-09,20-21,23-24,64]"
-    assert "node01" not in said.out.partition("What was held")[0]
+    assert "node01" not in said.out.partition("The terms of")[0]
     assert "run 63/63" in said.err
 
 
@@ -159,7 +159,7 @@ def test_under_three_nodes_are_no_yardstick_and_more_only_agree(run, fleet):
     assert kinds(fleet()) == {"node01": {"no_yardstick"}, "node02": {"no_yardstick"}}
     fleet("--min-rate=1", status=0)
     node("node03", gpus=2)
-    assert "only agree with each other" in run("fleet", "fleet").out.splitlines()[0]
+    assert "compared only with each other" in run("fleet", "fleet").out.splitlines()[0]
 
 
 def test_runs_below_a_run_or_a_sweep_are_found(fleet):
@@ -176,11 +176,11 @@ def test_a_third_of_the_nodes_slow_and_the_tolerance(fleet):
     fleet("--tolerance", "0.15", status=0)
 
 
-def test_of_two_nodes_the_better_is_the_yardstick(fleet):
+def test_two_nodes_are_too_few_for_one_to_fail_by_the_others_rate(fleet):
     node("a", gpus=3, speed=0.9)
     node("b", gpus=4)
     assert kinds(fleet()) == {
-        "a": {"slow", "missing_device", "no_yardstick"},
+        "a": {"missing_device", "no_yardstick"},
         "b": {"no_yardstick"},
     }
 

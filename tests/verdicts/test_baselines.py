@@ -80,7 +80,7 @@ def far_socket(speed):
 def test_each_slot_is_held_to_its_own_rate(run, fleet):
     nodes(4, odd=far_socket(0.92))
     fleet("--save-baseline=b.json", status=0)
-    assert "slot 6 and 7 are usually up to" in run("fleet", "fleet", "--baseline=b.json").out
+    assert "slots 6 and 7 are usually up to" in run("fleet", "fleet", "--baseline=b.json").out
     node("slow", odd=far_socket(0.92) | {6: {"speed": 0.82}})
     for terms in ([], ["--baseline=b.json"]):
         verdicts = fleet(*terms)
@@ -216,3 +216,14 @@ def test_min_rate_does_not_lower_a_contracts_floor(fleet, refused):
     terms = contract({"name": "fixed", "min_rate": 19_000})
     assert kinds(fleet(terms, "--min-rate=10000")) == {"a": {"slow"}}
     assert "a rate or a min_rate" in refused("fleet", "fleet", contract({"name": "fixed"}))
+
+
+def test_a_row_names_only_the_nodes_with_its_fault_and_gives_the_worst_shortfall(run):
+    terms = contract({"name": "fixed", "min_rate": 19_000}, {"name": "resnet", "min_rate": 8000})
+    node("a", gpus=2, noise=0, odd={1: {"speed": 0.8}}, **FIXED)
+    node("b", gpus=2, noise=0, **FIXED)
+    for host in "ab":
+        node(host, gpus=2, noise=0, speed=0.399, **RESNET)
+    said = run("fleet", "fleet", terms, status=1).out
+    assert re.search(r"^a .* in fixed, 16,000.0 steps/s", said, re.MULTILINE)
+    assert re.search(r"^b .* in resnet, 7,980.0 steps/s", said, re.MULTILINE)

@@ -187,7 +187,7 @@ def document(groups: list[Group], gate: list[Finding] | None = None) -> Document
             blocks.append(Note(f"Only {group[0].letter} ran {_name(group)}."))
             continue
         for side in group:
-            blocks += warning_notes(side.assessment, f", {side.letter}, {_name(group)}")
+            blocks += warning_notes(side.assessment, f" for {side.letter} in {_name(group)}")
     blocks.append(Facts([(side.letter, _describe(side)) for side in machines]))
     for group in shared:
         blocks += _section(group)
@@ -254,7 +254,7 @@ def _cheapest(group: Group) -> Iterator[str]:
     if all(machine["joules_per_step"] for machine in figures):
         steps_per_joule = [1 / machine["joules_per_step"] for machine in figures]
         best = leaders(group, steps_per_joule)
-        praise = "uses the least energy" if len(best) == 1 else "are level in energy"
+        praise = "uses the least energy" if len(best) == 1 else "use about the same energy"
         yield f"{_named(best)} {praise} for a step."
 
 

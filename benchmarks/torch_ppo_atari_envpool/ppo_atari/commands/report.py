@@ -422,7 +422,8 @@ def _health(gpu: GpuHealth) -> str:
     if not gpu.was_read:
         parts.append("its health could not be read")
     if gpu.clock_mhz:
-        parts.append(f"{gpu.clock_mhz:,.0f} of {figure(gpu.max_clock_mhz, ',.0f')} MHz")
+        highest = f" of {gpu.max_clock_mhz:,.0f}" if gpu.max_clock_mhz else ""
+        parts.append(f"{gpu.clock_mhz:,.0f}{highest} MHz")
     if gpu.memory_clock_mhz:
         parts.append(f"memory {gpu.memory_clock_mhz:,.0f} MHz")
     if gpu.power_limit_watts:

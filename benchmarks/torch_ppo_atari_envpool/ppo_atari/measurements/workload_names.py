@@ -9,11 +9,11 @@ TRAIN = "train"  # It stands for a workload and a launcher, which an output fold
 DEFAULT_WORKLOAD = "single"
 
 QUESTIONS = {
-    "single": "what do the node's CPUs and GPUs give together?",
-    "fixed": "what does it give at one env count, whatever its CPUs?",
-    "resnet": "what does the GPU itself give?",
-    "impala": "what does it give when it acts and learns at once?",
-    "compiled": "what does it give with torch.compile?",
+    "single": "how fast are the node's CPUs and GPUs together?",
+    "fixed": "how fast is the node with 128 envs for each GPU?",
+    "resnet": "how fast is the GPU itself?",
+    "impala": "how fast is the node when it acts and learns at once?",
+    "compiled": "how fast is the node with torch.compile?",
     "gpus": "what does one policy gain from all of a node's GPUs?",
     "nodes": "what does one policy gain from several nodes?",
     "score": "how soon does it reach a low Breakout score?",

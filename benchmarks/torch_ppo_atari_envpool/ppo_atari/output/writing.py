@@ -45,8 +45,14 @@ class Outputs:
         self._check_files()
 
     def write(self, document: Document) -> None:
-        width = shutil.get_terminal_size().columns
-        print(as_json(document) if self._json else as_text(document, width), flush=True)
+        """Write the files first, since a closed pipe ends the program. Print even if they fail."""
+        try:
+            self._write_files(document)
+        finally:
+            width = shutil.get_terminal_size().columns
+            print(as_json(document) if self._json else as_text(document, width))
+
+    def _write_files(self, document: Document) -> None:
         self._check_files()  # Hours may have passed, in which someone typed into the sheet.
         if self._html:
             from ppo_atari.output.page import as_page

@@ -51,8 +51,8 @@ def _check_cpus(row: Measurement) -> Iterator[Finding]:
         yield Finding(Kind.SHARED, "there were more processes than CPUs, so they shared them")
     if load and load.contended:
         text = (
-            f"the CPUs were contended: other work took {load.cpus_used_by_others:.1f} of them, "
-            f"against a budget of {resources.cpu_budget}"
+            f"the CPUs were contended: other work used {load.cpus_used_by_others:.1f} CPUs, and "
+            f"this process's budget was {resources.cpu_budget}"
         )
         yield Finding(Kind.CONTENDED, text)
     if load and load.throttled:

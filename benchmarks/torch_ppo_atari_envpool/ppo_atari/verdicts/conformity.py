@@ -45,6 +45,8 @@ class Requirement:
     tolerance: float
     gpus_judged: int
     """The more GPUs are held to it, the more noise is allowed for each."""
+    has_a_sure_rate: bool = True
+    """False if too few nodes elected the rate for a GPU to fail by it."""
 
     def check(self, node: Assessment) -> list[Finding]:
         """Return the node's own findings, with those that the baseline adds."""
@@ -196,6 +198,8 @@ class Requirement:
         least = 1 - self.tolerance
         if share >= least:
             return None
+        if not self.has_a_sure_rate:
+            return Kind.NO_YARDSTICK
         is_beyond_noise = share * (1 + self.allowance(measured)) < least
         return Kind.SLOW if is_beyond_noise else Kind.WITHIN_NOISE
 

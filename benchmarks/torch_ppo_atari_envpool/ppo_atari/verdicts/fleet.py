@@ -152,6 +152,8 @@ class WorkloadJudge:
         self.baseline = baseline
         gpus = sum(len(voter.gpus) for voter in voters)
         self.requirement = Requirement(baseline, terms.tolerance, gpus)
+        if not self.contract and len(self._rated_voters) < FEWEST_NODES:
+            self.requirement = replace(self.requirement, has_a_sure_rate=False)
 
         self.software: dict[str, str] = {}
         if fleet_size >= FEWEST_NODES:

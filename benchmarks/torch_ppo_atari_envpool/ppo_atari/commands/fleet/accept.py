@@ -100,6 +100,8 @@ def run(words: Sequence[str]) -> None:
     page, sheet = options.html or base / "fleet.html", options.csv or base / "fleet.csv"
     outputs = checked_outputs(replace(options, html=page, csv=sheet))
     slurm.require()
+    slurms_names = HostNames(slurm.nodes())
+    hosts = list(dict.fromkeys(map(slurms_names.known_as, hosts)))
 
     with closing(LockedFolder(base, "--base")) as lock, stop_on_signals() as stop:
         folder = AcceptFolder(base)
@@ -108,8 +110,6 @@ def run(words: Sequence[str]) -> None:
         terms = _checked_terms(folder, options, list(commands))
         jobs = Jobs(folder, lock, sbatch, stop)
         jobs.refresh()
-        slurms_names = HostNames(slurm.nodes())
-        hosts = list(dict.fromkeys(map(slurms_names.known_as, hosts)))
         call = Call(hosts, list(commands.values()), list(commands), time.time())
         jobs.check_options(call)
 

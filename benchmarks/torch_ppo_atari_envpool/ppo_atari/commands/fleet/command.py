@@ -54,7 +54,7 @@ class FleetOptions(JudgingOptions):
     """Which nodes and GPUs pass? The status is 1 if any fails or is inconclusive."""
 
     path: Positional[tuple[Path, ...]]
-    """Run folders, or folders that have them below. One folder of `accept` brings its terms."""
+    """Run folders, or folders above them. For a folder of `accept`, its stored terms apply."""
 
 
 def run(words: Sequence[str]) -> None:
@@ -123,14 +123,18 @@ def conclude(
     fleet: Fleet, outputs: Outputs, baseline_to_save: Path | None, notes: Sequence[str] = ()
 ) -> None:
     """Write the verdict and the baseline, and raise unless every node has passed."""
-    outputs.write(fleet_document(fleet, notes))
-    if baseline_to_save:
-        try:
-            baselines = fleet.baselines_to_save()
-        except ValueError as reason:
-            raise RunFailed(
-                f"--save-baseline {baseline_to_save} is not written: {reason}"
-            ) from None
-        save_new(baseline_to_save, "--save-baseline", baseline_bytes(baselines))
+    try:
+        if baseline_to_save:
+            _save_baseline(fleet, baseline_to_save)
+    finally:  # The verdict is written even if the baseline cannot be.
+        outputs.write(fleet_document(fleet, notes))
     if fleet.verdict != Verdict.PASS:
         raise VerdictFailed
+
+
+def _save_baseline(fleet: Fleet, path: Path) -> None:
+    try:
+        baselines = fleet.baselines_to_save()
+    except ValueError as reason:
+        raise RunFailed(f"--save-baseline {path} is not written: {reason}") from None
+    save_new(path, "--save-baseline", baseline_bytes(baselines))

@@ -79,7 +79,7 @@ def _headline(fleet: Fleet) -> str:
         if verdict in nodes:
             headline += f"; {len(nodes[verdict]):,} {word} ({_causes(nodes[verdict])})"
     if passed and not (fleet.terms.contracts or fleet.terms.min_rate):
-        return f"{headline}. Those that passed only agree with each other."
+        return f"{headline}. The nodes were compared only with each other."
     return f"{headline}."
 
 
@@ -99,7 +99,8 @@ def _findings_section(fleet: Fleet, title: str, verdict: Verdict) -> Iterator[Bl
     rows = []
     for of_a_kind in _by_kind(found):
         by_node = grouped(of_a_kind, lambda pair: pair[0])
-        if len(by_node) == len(fleet.nodes):
+        places = {frozenset(map(_place, of_a_node)) for of_a_node in by_node.values()}
+        if len(by_node) == len(fleet.nodes) and len(places) == 1:
             rows.append(_row(fleet, of_a_kind))
         else:
             rows += [_row(fleet, of_a_node) for of_a_node in by_node.values()]
@@ -109,13 +110,18 @@ def _findings_section(fleet: Fleet, title: str, verdict: Verdict) -> Iterator[Bl
         yield Table([["host", "GPU", "kind", "reason"], *rows], left=4)
 
 
+def _place(found: Found) -> tuple[str | None, str | None]:
+    _, finding = found
+    return finding.workload, finding.device
+
+
 def _by_kind(found: Sequence[Found]) -> Iterable[list[Found]]:
     return grouped(found, lambda pair: pair[1].kind).values()
 
 
 def _row(fleet: Fleet, found: Sequence[Found]) -> list[str]:
     """Return one row for findings of one kind, with the text of the slowest GPU's."""
-    _, shown = min(found, key=lambda pair: _rate_at(*pair))
+    _, shown = min(found, key=lambda pair: _share_at(fleet, *pair))
     text = shown.text
     others = len({finding.text for _, finding in found}) - 1
     if others:
@@ -129,11 +135,11 @@ def _row(fleet: Fleet, found: Sequence[Found]) -> list[str]:
     return [hosts, devices.strip("[]") or "-", shown.kind, text]
 
 
-def _rate_at(node: Node, finding: Finding) -> float:
-    assessment = node.assessments.get(finding.workload or "")
-    for gpu in assessment.gpus if assessment else ():
-        if gpu.label == finding.device:
-            return gpu.measured.rate_per_gpu or 0
+def _share_at(fleet: Fleet, node: Node, finding: Finding) -> float:
+    """Return the rate of the finding's GPU, as a share of the baseline's."""
+    for judged in judged_gpus(fleet, node):
+        if (judged.workload, judged.gpu.label) == (finding.workload, finding.device):
+            return judged.share or 0
     return 0
 
 

@@ -25,7 +25,7 @@ _MOST_HOSTS_NAMED = 40  # In characters. A longer list becomes a count.
 
 
 def terms_section(fleet: Fleet) -> Iterator[Block]:
-    yield Heading("What was held to what")
+    yield Heading("The terms of this verdict")
     yield Note(_rule(fleet), "")
     if fleet.judges:
         yield _rate_table(fleet)
@@ -45,7 +45,9 @@ def _rule(fleet: Fleet) -> str:
     source = "the fleet's own baseline, which is the median of its nodes"
     if terms.baseline_file:
         source = f"the baseline in {terms.baseline_file}"
-    sentences = [f"The runs of {describe_dates(_rows(fleet))} were held to {source}."]
+    dated = [row for row in _rows(fleet) if row.started]
+    runs = f"The runs of {describe_dates(dated)}" if dated else "The nodes"
+    sentences = [f"{runs} were held to {source}."]
     limits = []
     if any(baseline.rate for baseline in baselines):
         limits.append(f"over {100 * terms.tolerance:g}% under the baseline's rate")
@@ -76,7 +78,7 @@ def _rate_table(fleet: Fleet) -> Table:
                 figure(baseline.rate, ",.0f"),
                 figure(baseline.min_rate, ",.0f"),
                 figure(middle, ",.0f"),
-                figure(change, "+.1%"),
+                figure(change, "+z.1%"),
                 figure(min(rates, default=None), ",.0f"),
                 figure(max(rates, default=None), ",.0f"),
                 figure(judge.spread, ".1%"),
@@ -101,9 +103,10 @@ def _notes_on_slots(judge: WorkloadJudge) -> Iterator[str]:
     if not slow:
         return
     most = max(map(today.shortfall_of, slow))
+    slots = f"slots {listed(slow)}" if len(slow) > 1 else f"slot {slow[0]}"
     rule = "its slot's rate" if judge.baseline.slots else "the baseline's one rate"
     yield (
-        f"In {short_name(judge.name)}, the GPUs in slot {listed(slow)} are usually up to "
+        f"In {short_name(judge.name)}, the GPUs in {slots} are usually up to "
         f"{most:.0%} slower than those in the fastest slot. Each is held to {rule}."
     )
 
@@ -112,7 +115,7 @@ def _notes_on_the_file(judge: WorkloadJudge) -> Iterator[str]:
     if not judge.contract:
         return
     if not judge.voters:
-        yield f"No host has a run of the baseline's workload {short_name(judge.name)}."
+        yield f"No run of the baseline's workload {short_name(judge.name)} counts."
         return
     stated, today = judge.contract.stated, judge.fleets_own
     changes = [
