@@ -1,6 +1,7 @@
 """A real Slurm on loopback, run from one folder without privileges."""
 
 import getpass
+import itertools
 import os
 import re
 import shutil
@@ -133,8 +134,9 @@ def running():
         start("munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
         cluster.until((folder / "munge").exists)
         start("slurmctld", "-D")
-        for node in NODES:
-            start("slurmd", "-D", "-N", node)
+        # Left alone, every job of one CPU would pin itself to the same one.
+        for node, cpu in zip(NODES, itertools.cycle(sorted(os.sched_getaffinity(0)))):
+            start("taskset", "--cpu-list", cpu, "slurmd", "-D", "-N", node)
 
         idle = ["sinfo", "--noheader", "--partition=new", "--states=idle", "--format=%D"]
 

@@ -54,6 +54,7 @@ def follow(slurm, spawn, monkeypatch):
     return follow
 
 
+@pytest.mark.timeout(600)
 def test_delivery_a_repair_and_the_monthly_check(slurm, follow, monkeypatch):
     gpus = {host: [{"uuid": f"GPU-{host}"}] for host in cluster.NODES}
     pretend_node.describe(monkeypatch, gpus | {"node03": [{"uuid": "GPU-bad", "speed": 0.1}]})
