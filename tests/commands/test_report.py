@@ -173,7 +173,7 @@ LOAD = {"cpus_used_by_others": 0.9, "throttled_share": 0.4}
     [
         (steady(100, 4), {}, "too_few_rates", "4, where 10"),
         (steady(100, 15) + steady(80, 15), {}, "drift", "-20%"),
-        (steady(100), {"contention": LOAD | {"contended": True}}, "contended", "took 0.9"),
+        (steady(100), {"contention": LOAD | {"contended": True}}, "contended", "used 0.9"),
         (steady(100), {"contention": LOAD | {"throttled": True}}, "throttled", "40%"),
         (steady(100), {"status": "interrupted", "error": None}, "interrupted", "interrupted"),
         (steady(100), {"status": "failed", "error": "no disk"}, "failed", "no disk"),

@@ -286,9 +286,9 @@ def test_a_folder_of_release_0_1_0_is_continued(slurm, accept, run):
     shutil.copytree(ROOT / "tests/fixtures/e8e3888/accept", "acceptance")
     (stored,) = json.loads(Path("acceptance/accept.json").read_text())["commands"]
     command = accept("node03", *stored[1:], **{"node03.2": "crashes"})
-    said = run(*command, "--min-rate=1", "--since=2026-01-01", status=1).out
+    said = run(*command, "--min-rate=1600", "--since=2026-01-01", status=1).out
     assert kinds(said) == {"node03": {"failed"}}
-    assert [failure["kind"] for failure in nodes_in(said)["node03"]["earlier_failures"]]
+    assert nodes_in(said)["node03"]["earlier_failures"][0]["kind"] == "slow"
     assert list(nodes_in(said)) == ["node01", "node02", "node03"]
 
 
