@@ -47,6 +47,11 @@ def noise_within_runs(measured: Aggregate) -> float:
     return fmean(errors)
 
 
+def _scatter_between_repeats(measured: Aggregate) -> float:
+    """Return the relative standard deviation of the repeats' rates. There must be two or more."""
+    return standard_error(measured).relative * math.sqrt(len(measured.rates_of_repeats))
+
+
 def noise_between_runs(measured: Aggregate) -> float | None:
     """Return one run's relative standard error, as its repeats show it, for taking a median.
 
@@ -56,19 +61,17 @@ def noise_between_runs(measured: Aggregate) -> float | None:
     repeats = len(measured.rates_of_repeats)
     if repeats < 2:
         return None
-    scatter = standard_error(measured).relative * math.sqrt(repeats)
     degrees_of_freedom = repeats - 1
     median_share_of_true_noise = math.pow(1 - 2 / (9 * degrees_of_freedom), 1.5)
-    return scatter / median_share_of_true_noise
+    return _scatter_between_repeats(measured) / median_share_of_true_noise
 
 
 def noise_of_one_run(measured: Aggregate) -> float:
     """Return one run's relative standard error: within the runs, or between them if larger."""
     within = noise_within_runs(measured)
-    repeats = len(measured.rates_of_repeats)
-    if repeats < 2:
+    if len(measured.rates_of_repeats) < 2:
         return within
-    return max(within, standard_error(measured).relative * math.sqrt(repeats))
+    return max(within, _scatter_between_repeats(measured))
 
 
 def usual_noise_between_runs(peers: Iterable[Aggregate]) -> float | None:
@@ -83,7 +86,7 @@ def expected_noise_between_runs(peers: Iterable[Aggregate]) -> float:
     for peer in peers:
         repeats = len(peer.rates_of_repeats)
         if repeats > 1:
-            variances += [standard_error(peer).relative ** 2 * repeats] * (repeats - 1)
+            variances += [_scatter_between_repeats(peer) ** 2] * (repeats - 1)
     return math.sqrt(fmean(variances))
 
 

@@ -121,7 +121,7 @@ def _by_kind(found: Sequence[Found]) -> Iterable[list[Found]]:
 
 def _row(fleet: Fleet, found: Sequence[Found]) -> list[str]:
     """Return one row for findings of one kind, with the text of the slowest GPU's."""
-    _, shown = min(found, key=lambda pair: _share_at(fleet, *pair))
+    shown = _on_the_slowest_gpu(fleet, found)
     text = shown.text
     others = len({finding.text for _, finding in found}) - 1
     if others:
@@ -135,12 +135,14 @@ def _row(fleet: Fleet, found: Sequence[Found]) -> list[str]:
     return [hosts, devices.strip("[]") or "-", shown.kind, text]
 
 
-def _share_at(fleet: Fleet, node: Node, finding: Finding) -> float:
-    """Return the rate of the finding's GPU, as a share of the baseline's."""
-    for judged in judged_gpus(fleet, node):
-        if (judged.workload, judged.gpu.label) == (finding.workload, finding.device):
-            return judged.share or 0
-    return 0
+def _on_the_slowest_gpu(fleet: Fleet, found: Sequence[Found]) -> Finding:
+    """Return the finding whose GPU has the least share of the baseline's rate."""
+    shares: dict[tuple[Node, str | None, str | None], float] = {}
+    for node in {node for node, _ in found}:
+        for judged in judged_gpus(fleet, node):
+            shares.setdefault((node, judged.workload, judged.gpu.label), judged.share or 0)
+    _, slowest = min(found, key=lambda pair: shares.get((pair[0], *_place(pair)), 0))
+    return slowest
 
 
 def _notes_section(fleet: Fleet) -> Iterator[Block]:
