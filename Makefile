@@ -9,13 +9,12 @@ Development
   make test          linters, type checks and tests
   make lint          linters and type checks
   make perf          speed beside other trainers, or another commit
-  make perf-gpu      the GPU tests and the speed table, on a GPU
-  make perf-model    the model of a GPU node
+  make perf-gpu      speed on a GPU, beside other trainers, and of each workload
   make perf-verdicts how often fleet is wrong, on made-up fleets
   make check-wheel   build the wheel, and run it in a clean environment
 endef
 
-.PHONY: test lint test-tools perf perf-gpu perf-model perf-verdicts check-wheel
+.PHONY: test lint test-tools perf perf-gpu perf-verdicts check-wheel
 
 help::
 	@:$(info $(DEVELOPMENT_HELP))
@@ -37,11 +36,10 @@ perf:
 	@$(TARGETS) extra peers
 	$(BIN)/python -m perf $(value ARGS)
 
-perf-gpu: test-tools
+perf-gpu:
+	@$(TARGETS) extra peers
 	$(BIN)/python -m perf.gpu $(value ARGS)
 
-perf-model: test-tools
-	@$(BIN)/python -m perf.model $(value ARGS)
 
 perf-verdicts: test-tools
 	@$(BIN)/python -m perf.verdicts $(value ARGS)

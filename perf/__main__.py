@@ -8,7 +8,6 @@ import tempfile
 import time
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -25,9 +24,9 @@ from . import suites, tables
 from .command import run_command
 from .tables import Rounds
 from .timing import ROOT, Trainer
+from .trainers import installed_peers
 
 Suite = Literal["speed", "resnet", "impala", "parts", "busy", "memory", "ranks"]
-_PEERS = {"Stable-Baselines3": ("stable_baselines3", "sb3"), "TorchRL": ("torchrl", "torch_rl")}
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,8 @@ class SavedResult:
 
 def contenders(options: PerfOptions) -> suites.Contenders:
     commands = {"fast": suites.OURS, "reference": [*suites.OURS, "--engine", "reference"]}
-    peers = _PEERS if options.peers else {}
-    for name, (package, module) in peers.items():
-        if find_spec(package):
-            commands[name] = ["-m", f"perf.trainers.{module}"]
-        else:
-            print(f"{name} is not installed, and is left out", file=sys.stderr)
+    if options.peers:
+        commands |= installed_peers()
     script = options.script
     if script:
         if not script.is_file():

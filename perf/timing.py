@@ -69,7 +69,7 @@ def time_trainer(command: Sequence[str], work: Work) -> Timing:
 def time_in_turns(trainers: Mapping[str, Trainer], work: Work) -> dict[str, Timing]:
     """They take turns at each iteration, so that a slow spell of the machine falls on all."""
     with ExitStack() as stack:
-        running = {name: _Running(trainer, work, stack) for name, trainer in trainers.items()}
+        running = {name: Suspended(trainer, work, stack) for name, trainer in trainers.items()}
         order, seconds = list(running), dict.fromkeys(running, 0.0)
         for _ in range(work.measured):
             for name in order:
@@ -81,7 +81,7 @@ def time_in_turns(trainers: Mapping[str, Trainer], work: Work) -> dict[str, Timi
         }
 
 
-class _Running:
+class Suspended:
     """A trainer that has warmed up, and is suspended between its iterations."""
 
     def __init__(self, trainer: Trainer, work: Work, stack: ExitStack) -> None:

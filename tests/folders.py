@@ -11,7 +11,7 @@ def output_folder(path, rates, **changes):
     """`changes` replace keys of result.json, or are merged into them if they are tables."""
     path, result = Path(path), result_in(FORMAT_1 / "train") | {"rates": len(rates)}
     for key, value in changes.items():
-        result[key] = (result[key] or {}) | value if isinstance(value, dict) else value
+        result[key] = (result.get(key) or {}) | value if isinstance(value, dict) else value
     path.mkdir(parents=True)
     (path / "result.json").write_text(json.dumps(result))
     phases = {"emulation": 0.6, "update": 0.4}

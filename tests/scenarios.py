@@ -25,10 +25,11 @@ from toys import cues
 
 TOY = SMALL | {"num_iterations": 2, "warmup_iterations": 0, "cpus": 1}
 # Two pools on an accelerator, masked rows, and a learning rate that changes.
-GAME = TOY | {"num_steps": 6, "max_episode_steps": 4, "self_check": False}
+GAME = TOY | {"num_steps": 6, "max_episode_steps": 4, "self_check": False, "cpus": 2}
 SIMULATED = {"device": "cudasim:1"}  # Not 0, which is current unless the product says otherwise.
 BUILD_ENGINE = "ppo_atari.training.run.build_engine"
 CAPTURED = {"cudagraphs": True}
+EAGER = {"cudagraphs": False}
 # In fp32 most errors are near 1e-5, but one ReLU that rounding switches gives 0.01.
 TOLERANCES = {"fp32": 0.03, "tf32": 0.15, "bf16": 0.3}
 

@@ -1,7 +1,7 @@
 import re
-import runpy
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -9,16 +9,13 @@ import pytest
 import torch
 from torch import nn
 
-from perf import gpu, modelled_queue, tables, timing
-from perf.modelled_games import Workers
+from perf import gpu, tables, timing
 from perf.suites import OURS
 from perf.timing import Trainer, Work, time_in_turns, time_trainer
-from perf.trainers import NCHW, TICK, read_config
+from perf.trainers import TICK, read_config
 from ppo_atari import Config, RunFailed
-from ppo_atari.envs.base import Spaces
-from ppo_atari.networks import Architecture, find_architecture
-from ppo_atari.util.folders import PACK
-from support import ROOT, strict
+from ppo_atari.results.records import Limit, Machine
+from support import strict
 
 TINY = Work(envs=1, minibatches=1, measured=2, steps=4)
 
@@ -85,70 +82,23 @@ def test_a_contender_that_fails_gives_no_figure():
         time_trainer(["-c", "pass"], TINY)
 
 
-def test_the_gpu_table_relates_each_column_to_the_reference_and_to_its_precisions_limit():
-    rates = {"reference": [100], "fast": [300], "both": [], "bf16": [400]}
-    rows = gpu.render(rates, {"fp32": [500], "bf16": [800]}).splitlines()
-    assert rows[3].split()[-4:] == ["1.00", "3.00", "-", "4.00"]
-    assert rows[5].split()[-4:] == ["20%", "60%", "-", "50%"]
+def test_the_gpu_table_takes_each_ratio_within_a_round():
+    contenders = {"default": [100, 300, 200], "peer": [50, 100, 200], "cut short": [25]}
+    figures = gpu.Figures(Machine(), {}, 16, Limit(400, 500), contenders, {"fixed": 7})
+    rows = [row.split() for row in gpu.render(figures).splitlines()]
+    assert [row[-2:] for row in rows[3:6]] == [["50%", "1.00x"], ["25%", "2.00x"], ["6%", "4.00x"]]
+    assert rows[-1] == ["fixed", "7"]
 
 
-def test_the_gpu_table_has_columns_for_kernel_picking_and_the_pool_count():
-    def configs(kind, envs):
-        return [
-            Config(**given, num_envs=envs).with_defaults()
-            for given in gpu.variants(torch.device(kind), envs).values()
-        ]
-
-    assert {config.torch_deterministic for config in configs("cuda", 128)} == {False, True}
-    assert {config.env_pools for config in configs("cuda", 128)} == {None, 2, 4, 8, 16}
-    assert {config.env_pools for config in configs("xpu", 4)} == {None, 2, 4}
-
-
-def test_the_nchw_column_trains_with_channels_first(monkeypatch):
-    layouts = []
-
-    def train(config, **_):
-        layouts.append(
-            find_architecture(config.with_defaults(), Spaces((4, 84, 84), 4)).takes_channels_last
-        )
-
-    monkeypatch.setattr("ppo_atari.train", train)
-    monkeypatch.setattr("ppo_atari.networks.Architecture", Architecture)  # To undo its patch.
-    for words in ([], [NCHW]):
-        monkeypatch.setattr("sys.argv", ["ours", *words])
-        runpy.run_module("perf.trainers.ours", run_name="__main__")
-    assert layouts == [True, False]
-
-
-def test_modelled_pools_queue_for_the_workers_and_wait_for_their_slowest_env():
-    workers = Workers(2)
-    assert workers.schedule([1, 5, 1], threads=2, now=10) == 15
-    assert workers.schedule([1, 1], threads=2, now=11) == 14
-    assert workers.schedule([1, 1], threads=1, now=20) == 22
-    assert workers.busy_seconds == 11
-
-
-def test_the_model_ends_with_its_shares_as_json(spawn, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(PACK))  # The model sleeps, and so needs the real clock.
-    tiny = ["--num-envs=4", "--num-steps=4", "--workers=2", "--rounds=1"]
-    said = spawn(sys.executable, "-m", "perf.model", *tiny, cwd=ROOT).succeeds()
-    shares = strict(said.splitlines()[-1])
-    assert 0 < shares["modelled_share"] <= 1
-    printed = [int(share) / 100 for share in re.findall(r"(\d+)% +\d+% to", said)]
-    assert printed == pytest.approx(list(shares.values())[:3], abs=0.006)
-    assert shares["overlap_ratio"] >= 1  # An iteration waits for its update.
-    cleanrl = [shares[f"forecast_cleanrl_{rows}_rows"] for rows in (256, 1024)]
-    assert cleanrl == pytest.approx([6_620, 7_880], rel=0.15)
-    assert shares["optimiser_step_launches"] <= 68
-    assert int(re.search(r"ResNet in bf16 +(\d+)", said)[1]) <= 66  # It casts no weight.
-
-
-def test_the_modelled_queue_blocks_the_host_only_when_it_is_full(monkeypatch):
-    waits, queue = [], modelled_queue.Queue()
-    monkeypatch.setattr(
-        modelled_queue, "time", SimpleNamespace(perf_counter=lambda: 0, sleep=waits.append)
-    )
-    queue.launch(1000, seconds=1000)
-    assert waits == []
-    queue.launch(100, seconds=100)
-    assert (waits, queue.free_at) == ([1100 - modelled_queue.MOST_LAUNCHES], 1100)
+def test_each_gpu_figure_is_saved_as_it_comes_and_a_failed_peer_loses_no_other(monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "limit_for", lambda *_: Limit(400, 500))
+    monkeypatch.setattr(gpu, "installed_peers", dict)
+    Path("broken.py").write_text("raise SystemExit('no such flag')")
+    options = gpu.GpuOptions(num_envs=1, iterations=1, rounds=2, scripts=("broken.py --compile",))
+    gpu.Measuring(options, torch.device("cpu"), Path("gpu.json")).time_contenders()
+    saved = strict(Path("gpu.json").read_text())
+    rounds = {name: len(rates) for name, rates in saved["contenders"].items()}
+    assert rounds == {"default": 2, "--engine reference": 2}
+    assert "no such flag" in saved["failures"]["broken.py --compile"]
+    turns = re.findall(r"Round \d, (.*):", capsys.readouterr().out)
+    assert turns == ["default", "--engine reference", "--engine reference", "default"]

@@ -84,7 +84,7 @@ def train(config: ResolvedConfig) -> None:
         vf_coef=config.vf_coef / 2,  # Its value loss is the whole squared error.
         max_grad_norm=config.max_grad_norm,
         seed=config.seed,
-        device="cpu",
+        device=config.device or "cpu",
         policy_kwargs=policy_settings(config),
     )
     for _ in range(config.num_iterations):

@@ -80,12 +80,19 @@ def build_model(config: ResolvedConfig) -> ActorValueOperator:
 
 
 def train(config: ResolvedConfig) -> None:
-    model = build_model(config)
+    device = torch.device(config.device or "cpu")
+    model = build_model(config).to(device)
     rollouts = Collector(
-        Pool(config), model, frames_per_batch=config.batch_size, total_frames=config.total_timesteps
+        Pool(config),
+        model,
+        frames_per_batch=config.batch_size,
+        total_frames=config.total_timesteps,
+        env_device="cpu",
+        policy_device=device,
+        storing_device=device,
     )
     # The rollout's own values are reused, and the trunk runs once a minibatch, as in ours.
-    estimate = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
+    estimate = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, device=device)
     objective = ClipPPOLoss(
         model.get_policy_operator(),
         model.get_value_head(),
@@ -96,7 +103,7 @@ def train(config: ResolvedConfig) -> None:
         loss_critic_type="l2",
         normalize_advantage=True,
         functional=False,
-    )
+    ).to(device)
     optimizer = torch.optim.Adam(
         model.parameters(), config.learning_rate, eps=Ppo.optimiser.epsilon
     )

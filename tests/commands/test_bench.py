@@ -115,7 +115,7 @@ def test_an_entrys_voir_options_and_variables_apply_and_the_log_holds_the_flags_
         ("--minibatch-size 64", {"num_minibatches": [16, None], "minibatch_size": [256, 64]}),
         ("--no-compile", {"compile": [True, False]}),
         ("--engine reference", {"engine": ["fast", "reference"]}),
-        ("--cudagraphs --cpus 2", {"cpus": [None, 2], "cudagraphs": [False, True]}),
+        ("--cudagraphs --cpus 2", {"cpus": [None, 2], "cudagraphs": [None, True]}),
         ("--device cpu", {}),
     ],
 )

@@ -19,7 +19,8 @@ def report(run):
 
 def test_milabenchs_columns_of_an_old_run(report):
     readings = [gpu_reading(0, memory, 0.08) for memory in (500, 700, 900)]
-    data_file("old", 0, [10, 100, 110, 120, 900], code=-15, more=[*readings, ("stop", None)])
+    last_rate = "data", {"task": "train", "rate": 900}
+    data_file("old", 0, [10, 100, 110, 120], code=-15, more=[*readings, last_rate, ("stop", None)])
     data_file("old", 1, [130, 140], code=1)
     found = report("old")
     # Kept of all: 100 to 140. Of device 0: 100 to 120. Of device 1: both.
@@ -27,7 +28,7 @@ def test_milabenchs_columns_of_an_old_run(report):
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-3)
     assert found["score"] == (110 + 135) / 2
     assert found["workload"]["num_envs"] == 128
-    assert "median GPU load was 8%" in found["bottleneck"]
+    assert "mean GPU load was 8%" in found["bottleneck"]
 
 
 @pytest.mark.parametrize(
@@ -75,9 +76,10 @@ def test_tf32_without_tf32_convolutions_is_called_so(run, amd):
     assert "A ran tf32; B ran tf32 with convolutions in fp32" in run("compare", h100, mi300).out
 
 
-def on_a_gpu(shares, busy, ranks=(), **config):
+def on_a_gpu(shares, busy, ranks=(), load=None, **config):
     resources = {"device": "cuda:0", "world_size": len(ranks) or 1}
-    folder = output_folder("a", [1000] * 12, status="ok", resources=resources, config=config)
+    stored = {"resources": resources, "config": config, "gpus": [{"uuid": "0", "mean_load": load}]}
+    folder = output_folder("a", [1000] * 12, status="ok", **stored)
     own = {"phases": shares, "device_seconds": busy, "rank_phases": ranks}
     write_lines(folder / "iterations.jsonl", [line | own for line in lines_in(folder)])
     return folder
@@ -87,19 +89,21 @@ ALL_SWITCHES = {"precision": "bf16", "compile": True, "cudagraphs": True}
 
 
 @pytest.mark.parametrize(
-    ("largest", "busy", "config", "advice"),
+    ("largest", "busy", "load", "config", "ending"),
     [
-        ("update", 0.7, {}, "a faster GPU, a lower --precision, --compile or --cudagraphs would"),
-        ("update", 0.7, ALL_SWITCHES, ": a faster GPU would help"),
-        ("inference", 0.99, ALL_SWITCHES, "a faster GPU would help"),
-        ("update", 0.38, {}, "more CPUs"),
+        ("update", 0.9, 0.8, {}, "so a faster GPU, a lower --precision or --compile would help."),
+        ("inference", 0.99, 0.9, ALL_SWITCHES, "so a faster GPU would help."),
+        ("update", 0.99, 0.7, {}, "so --cudagraphs or a faster CPU core would help."),
+        ("update", 0.99, 0.7, ALL_SWITCHES, "so a faster CPU core would help."),
+        ("update", 0.9, 0.7, {}, "so more CPUs for each GPU would help."),
+        ("update", 0.99, None, {}, "The bottleneck is update, with 40% of the time."),
     ],
 )
 def test_the_advice_heeds_the_devices_load_and_the_runs_flags(
-    report, largest, busy, config, advice
+    report, largest, busy, load, config, ending
 ):
     shares = {"emulation": 0.3, "inference": 0.3, "update": 0.3} | {largest: 0.4}
-    assert advice in report(on_a_gpu(shares, busy, **config))["bottleneck"]
+    assert report(on_a_gpu(shares, busy, load=load, **config))["bottleneck"].endswith(ending)
 
 
 def test_a_slow_rank_is_named_and_the_link_is_not_blamed(report):

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fleets import write_lines
 from folders import output_folder, steady
 from ppo_atari.commands.sweep.advice import Reading
 from ppo_atari.config import Config, command_line
@@ -16,7 +15,7 @@ from ppo_atari.host.machine import describe_machine
 from ppo_atari.launch.sweep_runner import train_afresh
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.runtime.stopping import StopRequest
-from support import SHORT, at_a_call, has_iterations, lines_in, result_in, strict, words
+from support import SHORT, at_a_call, has_iterations, result_in, strict, words
 
 COMMAND = "ppo_atari.commands.sweep.command"
 RUNNER = "ppo_atari.launch.sweep_runner"
@@ -159,15 +158,15 @@ def test_an_interrupted_sweep_continues_and_a_failed_point_is_marked(fork, run, 
 def test_a_sweep_over_widths_names_the_one_from_which_the_device_is_waited_for(run, monkeypatch):
     def train_on_a_gpu(flags, *_):
         config = Config(**command_line.read(Config, flags)).with_defaults()
-        folder = output_folder(
+        load = {1: 0.2, 2: 0.45, 4: 0.8, 8: 0.95}[config.network_width]
+        output_folder(
             config.output_dir,
             steady(1000 / config.network_width),
             status="ok",
+            resources={"device": "cuda:0"},
+            gpus=[{"uuid": "0", "mean_load": load}],
             machine=vars(describe_machine()),
         )
-        busy = {1: 0.2, 2: 0.45, 4: 0.8, 8: 0.95}[config.network_width]
-        lines = [line | {"device_seconds": busy * line["seconds"]} for line in lines_in(folder)]
-        write_lines(folder / "iterations.jsonl", lines)
         assert (config.network, config.num_minibatches, config.checkpoint_every) == (
             "resnet",
             None,

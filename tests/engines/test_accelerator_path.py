@@ -13,6 +13,7 @@ import torch
 
 import ppo_atari
 import scenarios
+import stand_in_clock
 from ppo_atari import Config, RunFailed
 from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.runtime import device
@@ -20,7 +21,7 @@ from ppo_atari.runtime.torch_settings import MIOPEN_CHANNELS_LAST, torch_setting
 from ppo_atari.training import limit
 from ppo_atari.training.check_inputs import ScriptedPool
 from ppo_atari.training.self_check import SelfCheck
-from scenarios import CAPTURED, GAME, SIMULATED, TOLERANCES, TOY, assert_alike
+from scenarios import CAPTURED, EAGER, GAME, SIMULATED, TOLERANCES, TOY, assert_alike
 from simulated_accelerator import arithmetic, streams
 from simulated_accelerator.graphs import Graph
 from support import ROOT, SHORT, Trainee, lines_in, result_in, strict, words
@@ -38,7 +39,7 @@ def on_the_cpu(precision):
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize(
-    "how", [{}, CAPTURED, {"engine": "reference"}], ids=["eager", "captured", "reference"]
+    "how", [EAGER, CAPTURED, {"engine": "reference"}], ids=["eager", "captured", "reference"]
 )
 def test_a_run_is_the_cpus(accelerator, how, precision):
     trained = accelerator(scenarios.train, GAME | how | {"precision": precision})
@@ -66,7 +67,7 @@ def test_a_planted_fault_fails_that_comparison_without_the_self_check(simulator,
         assert_alike(trained, expected, TOLERANCES["fp32"])
 
 
-@pytest.mark.parametrize("how", [{}, CAPTURED], ids=["eager", "captured"])
+@pytest.mark.parametrize("how", [EAGER, CAPTURED], ids=["eager", "captured"])
 def test_a_pools_step_is_one_wait_and_an_update_reads_once(simulator, how):
     flags = GAME | SIMULATED | how | {"update_epochs": 2}
     rollout, update = simulator(scenarios.traffic_of_an_iteration, flags)
@@ -104,8 +105,8 @@ def test_being_ready_for_a_checkpoint_copies_nothing_to_the_host(simulator):
 def resume_after_one_iteration(flags, first_on, then_on):
     with pytest.raises(scenarios.Stop):
         stopped = {"output_dir": first_on, "device": first_on, "checkpoint_every": 1}
-        scenarios.train(flags | stopped | {"cudagraphs": first_on != "cpu"}, stop_after=2)
-    resumed = {"resume": first_on, "device": then_on, "cudagraphs": then_on != "cpu"}
+        scenarios.train(flags | stopped, stop_after=2)
+    resumed = {"resume": first_on, "device": then_on}
     return scenarios.train(resumed)
 
 
@@ -117,6 +118,7 @@ def test_a_run_resumes_from_the_cpu_on_the_device_as_it_does_the_other_way(simul
     assert_alike(on_device, on_cpu, TOLERANCES["fp32"])
     assert on_device.result.self_check["passed"]
     assert [x.result.config["self_check"] for x in (on_device, on_cpu)] == [True, False]
+    assert [x.result.resources["cudagraphs"] for x in (on_device, on_cpu)] == [True, False]
 
 
 def behaviour_once_prepared(flags):
@@ -163,13 +165,13 @@ def test_capturing_changes_nothing(accelerator):
     "flags",
     [
         {"device": "cpu"},
-        pytest.param({"device": None}, marks=gpu),
+        pytest.param({"device": None} | EAGER, marks=gpu),
         pytest.param({"device": None} | CAPTURED, marks=gpu),
     ],
     ids=["cpu", "accelerator", "captured"],
 )
 def test_compiling_changes_nothing(flags):
-    if "cudagraphs" in flags and not torch.cuda.is_available():
+    if flags.get("cudagraphs") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
     assert broken_once_prepared(flags | {"compile": True}) == []
 
@@ -207,7 +209,7 @@ def convolutions_of(flags):
 
 
 def test_an_accelerator_gets_the_ordinary_convolutions_channels_last(simulator):
-    assert simulator(convolutions_of, GAME | SIMULATED) == {
+    assert simulator(convolutions_of, GAME | SIMULATED | EAGER) == {
         ((32, 4, 8, 8), (4, 4), True),
         ((64, 32, 4, 4), (2, 2), True),
         ((64, 64, 3, 3), (1, 1), True),
@@ -229,12 +231,15 @@ def products_of_the_probe(precision):
     return seen
 
 
-def test_g_is_measured_on_the_device_in_the_runs_precision(simulator):
-    expected = {("mm.default", torch.bfloat16), ("convolution.default", torch.bfloat16)}
-    assert simulator(products_of_the_probe, "bf16") >= expected
+def test_g_is_measured_on_the_device_in_the_runs_precision_and_without_convolutions(simulator):
+    """On an H100, a convolution that saves multiplications gave 1.5 times the GPU's peak."""
+    seen = simulator(products_of_the_probe, "bf16")
+    assert ("mm.default", torch.bfloat16) in seen
+    assert "convolution.default" not in dict(seen)
 
 
 def test_the_report_gives_the_devices_share_of_busy_time(accelerator, run):
+    stand_in_clock.remove()  # A real device has a real clock. The simulator keeps its own.
     trained = accelerator(scenarios.train, TOY | {"self_check": False}, toys=2)
     lines = lines_in(trained.result.output_dir)
     for line in lines:
@@ -242,7 +247,6 @@ def test_the_report_gives_the_devices_share_of_busy_time(accelerator, run):
     share = sum(x["device_seconds"] for x in lines) / sum(x["seconds"] for x in lines)
     report = ["report", trained.result.output_dir]
     assert strict(run(*report, "--json").out)["device_busy"] == pytest.approx(share)
-    assert f"busy for {share:.0%} of the time" in run(*report).out
 
 
 def test_the_simulator_runs_the_command_line(spawn, tmp_path):

@@ -17,7 +17,7 @@ from ppo_atari.runtime.device import DeviceSpan
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop
 from remote import as_ranks
-from scenarios import CAPTURED, GAME, SIMULATED, TOLERANCES, TOY, assert_alike
+from scenarios import CAPTURED, EAGER, GAME, SIMULATED, TOLERANCES, TOY, assert_alike
 from simulated_accelerator.streams import Fault
 from support import flat, lines_in, strict
 from toys import cues
@@ -72,7 +72,7 @@ def test_steps_and_games_count_when_they_have_been_learnt_from():
 
 @pytest.mark.parametrize(
     "how",
-    [{}, CAPTURED | {"env_pools": 1}, IMPALA | {"engine": "reference"}, IMPALA | CAPTURED],
+    [EAGER, CAPTURED | {"env_pools": 1}, IMPALA | {"engine": "reference"}, IMPALA | CAPTURED],
     ids=["PPO", "PPO captured, one pool", "IMPALA reference", "IMPALA captured"],
 )
 def test_an_accelerator_gives_the_results_of_a_cpu(accelerator, how):
@@ -123,7 +123,7 @@ def test_minibatches_go_between_the_steps_a_few_at_a_time_and_speed_changes_no_r
 )
 def test_the_simulator_catches_a_race(simulator, fault):
     with pytest.raises(Fault, match="two streams use the same memory"):
-        simulator(scenarios.train, OVERLAPPED | SIMULATED, fault)
+        simulator(scenarios.train, OVERLAPPED | SIMULATED | EAGER, fault)
 
 
 def train_without_the_simulators_rules(flags, fault):
@@ -141,7 +141,7 @@ def _forgetful(allocation):
 
 def test_the_self_check_catches_an_actor_that_reads_weights_during_an_update(simulator):
     """As it must on a real GPU, which has no rules to enforce."""
-    flags = OVERLAPPED | SIMULATED | {"self_check": True}
+    flags = OVERLAPPED | SIMULATED | EAGER | {"self_check": True}
     with pytest.raises(RunFailed, match=r"CPU, '(logits|values)' is off"):
         simulator(
             train_without_the_simulators_rules, flags, "an actor that reads the learner's weights"

@@ -1,7 +1,6 @@
 import threading
 from contextlib import closing
 from functools import partial
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -9,31 +8,53 @@ import torch
 
 import scenarios
 from ppo_atari import Config
+from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.arrangement import arrange
-from ppo_atari.envs.atari import AtariPool
-from scenarios import CAPTURED, GAME, SIMULATED
+from ppo_atari.envs.atari import AtariFactory, AtariPool
+from scenarios import CAPTURED, EAGER, GAME, SIMULATED
 from support import PATIENCE, SHORT, Trainee, result_in, words
 
 pytestmark = pytest.mark.toy_atari
 
 
+def pool_threads(flags, cpus, has_spare_cpus=False):
+    config = Config(**flags).resolved(cpus, accelerated=True, world_size=1)
+    spec = EngineSpec(
+        config, AtariFactory(config), [], torch.device("cuda"), cpus, has_spare_cpus=has_spare_cpus
+    )
+    return arrange(spec).pool_threads
+
+
 @pytest.mark.parametrize(
     ("flags", "cpus", "pools"),
     [
-        ({}, 16, 4),
-        ({"cudagraphs": True}, 16, 8),
+        ({}, 16, 4),  # As it was measured on an H100.
+        (CAPTURED, 16, 4),
+        (EAGER, 16, 4),
         ({}, 2, 2),
-        ({"num_envs": 128}, 8, 8),
+        ({"num_envs": 128}, 8, 4),
         ({"num_envs": 128}, 48, 2),
         ({"num_envs": 1}, 16, 1),
         ({"env_pools": 5}, 16, 5),
     ],
 )
-def test_an_accelerators_pool_count_follows_the_budget_and_the_flags(flags, cpus, pools):
-    config = Config(**flags).resolved(cpus, accelerated=True, world_size=1)
-    envs = SimpleNamespace(fixed_count=None)
-    spec = SimpleNamespace(config=config, cpu_budget=cpus, device=torch.device("cuda"), envs=envs)
-    assert arrange(spec).pools == pools
+def test_an_accelerators_pools_follow_the_budget_and_each_may_use_all_of_it(flags, cpus, pools):
+    assert pool_threads(flags, cpus) == [cpus] * pools
+
+
+@pytest.mark.parametrize(
+    ("flags", "cpus", "threads"),
+    [({}, 4, [1] * 4), ({}, 1, [1]), ({}, 6, [1, 2, 1, 2]), ({"env_pools": 2}, 16, [8, 8])],
+)
+def test_pools_share_a_budget_that_is_smaller_than_the_cpu_mask(flags, cpus, threads):
+    assert pool_threads(flags, cpus, has_spare_cpus=True) == threads
+
+
+@pytest.mark.two_cpus
+def test_a_run_keeps_its_emulators_within_its_budget(simulator, refused):
+    resources = simulator(scenarios.train, GAME | SIMULATED | {"cpus": 1}).result.resources
+    assert (resources["env_pools"], resources["env_threads"]) == (1, 1)
+    assert "the CPU budget is 1" in refused("train", *words(SHORT, cpus=1, env_pools=2))
 
 
 def play_with_one_pool_held(flags, held):

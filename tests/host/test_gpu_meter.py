@@ -1,4 +1,7 @@
+import itertools
+import threading
 from contextlib import closing
+from dataclasses import replace
 from unittest.mock import patch
 
 import pynvml
@@ -6,11 +9,12 @@ import pytest
 
 import scenarios
 import stand_in_nvml
+from ppo_atari.host import gpu_meter
 from ppo_atari.host.gpu_meter import GpuMeter
 from ppo_atari.host.sensors import Sensors
 from ppo_atari.results.records import GpuHealth, Limit
 from scenarios import SIMULATED, TOY
-from support import result_in, strict
+from support import PATIENCE, result_in, strict
 
 
 def metered(uuid="1", lacks=(), unsupported=(), lost=False, **sickness):
@@ -51,6 +55,7 @@ def test_without_the_energy_counter_the_power_is_sampled():
 )
 def test_a_missing_sensor_is_no_error_and_no_zero(missing):
     watts, health = metered(**missing)
+    health = replace(health, other_processes=None, processes_unread=None)
     assert (watts, health) == (None, GpuHealth(health.uuid, health.driver))
 
 
@@ -127,3 +132,45 @@ def test_new_ecc_errors_are_recorded_when_the_run_fails(simulator, run):
         simulator(train_with_sensors, flags, stop_after=1, new_errors=(0, 2))
     assert result_in("out")["gpus"][0]["uncorrected_ecc_errors"] == 2
     assert "new ECC errors: 2 uncorrected and 0 corrected" in run("report", "out").out
+
+
+def test_the_load_is_the_mean_of_frequent_readings(monkeypatch):
+    """It comes in bursts, so its median would be 5%."""
+    bursts, has_eight = itertools.cycle([5, 5, 5, 85]), threading.Event()
+    loads = []
+
+    def load(_):
+        loads.append(next(bursts))
+        if len(loads) == 8:
+            has_eight.set()
+        return {"gpu": loads[-1]}
+
+    monkeypatch.setattr(stand_in_nvml.Gpu, "UtilizationRates", load)
+    monkeypatch.setattr(gpu_meter, "POLL_SECONDS", 0.001)
+    with stand_in_nvml.installed(), closing(Sensors("1")) as sensors:
+        meter = GpuMeter(sensors, "1")
+        with meter.measuring():
+            assert has_eight.wait(PATIENCE)
+        assert meter.health().mean_load == pytest.approx(sum(loads) / len(loads) / 100)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "verdict", "warnings"),
+    [
+        ({}, "pass", []),
+        ({"processes": 2}, "inconclusive", ["contended"]),
+        ({"processes": 2, "mps_clients": 1}, "pass", ["contention_unread"]),
+        ({"processes": 0}, "pass", ["contention_unread"]),
+    ],
+    ids=["alone", "shared", "MPS", "not listed"],
+)
+def test_another_process_on_the_gpu_is_contention(simulator, run, gpu, verdict, warnings):
+    simulator(
+        train_with_sensors, TOY | SIMULATED | {"output_dir": "out", "num_iterations": 10}, **gpu
+    )
+    report = strict(run("report", "out", "--json").out)
+    assert (report["verdict"], [found["kind"] for found in report["warnings"]]) == (
+        verdict,
+        warnings,
+    )
+    assert report["gpu_load"] == 0.5

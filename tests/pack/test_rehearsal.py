@@ -49,6 +49,7 @@ def test_a_node_is_measured_reported_compared_and_accepted(run, launchers, monke
     for folder in (first, second):
         results = [result_in(folder / NAME / device) for device in ("D0", "D1")]
         assert [result["gpus"][0]["uuid"] for result in results] == ["first", "second"]
+        assert [result["resources"]["cudagraphs"] for result in results] == [True, True]
         cpus = [set(result["resources"]["cpus"]) for result in results]
         assert cpus[0].isdisjoint(cpus[1])
 
@@ -74,3 +75,13 @@ def test_a_milabench_that_cannot_list_the_gpus_says_what_to_install(
     child = spawn("make", "single", f"ARGS={shlex.join(SIZES)}", cwd=ROOT)
     assert child.wait() != 0
     assert "pip install nvidia-ml-py" in child.output
+
+
+@pytest.mark.milabench
+@pytest.mark.xdist_group("milabench")
+def test_make_single_runs_on_graphs_through_milabench(through_milabench, spawn, monkeypatch):
+    pretend_node.describe(monkeypatch, {pretend_node.ANY_HOST: GPUS[:1]})
+    spawn("make", "install", cwd=ROOT).succeeds()
+    said = spawn("make", "single", f"ARGS={shlex.join(SIZES)}", cwd=ROOT).succeeds()
+    assert "engine fast on cudasim:0, CUDA graphs" in " ".join(said.split())
+    assert "The run is valid." in said

@@ -15,8 +15,18 @@ DRIVER = "580.65.06"
 class Gpu:
     """Each method that is named after one of NVML's readings answers it, in NVML's units."""
 
-    def __init__(self, uuid="GPU-1", reasons=0, new_errors=(0, 0), earlier=0, remaps=(0, 0)):
+    def __init__(
+        self,
+        uuid="GPU-1",
+        reasons=0,
+        new_errors=(0, 0),
+        earlier=0,
+        remaps=(0, 0),
+        processes=1,
+        mps_clients=0,
+    ):
         self.uuid = uuid
+        self.processes, self.mps_clients = processes, mps_clients
         self.errors_at_start = [7, earlier]
         self.errors = [7, earlier]
         self._reasons, self._new_errors, self._remaps = reasons, new_errors, remaps
@@ -99,8 +109,7 @@ class Library:
         def call(handle, *arguments):
             if reading.startswith(tuple(self._unsupported)):
                 return pynvml.NVML_ERROR_NOT_SUPPORTED
-            gpu = self.gpus[ctypes.cast(handle, ctypes.c_void_p).value - 1]
-            _answer(getattr(gpu, reading), arguments)
+            _answer(getattr(self._gpu(handle), reading), arguments)
             return pynvml.NVML_SUCCESS
 
         return call
@@ -132,6 +141,15 @@ class Library:
         count._obj.value = len(self.gpus)
         return pynvml.NVML_SUCCESS
 
+    def nvmlDeviceGetComputeRunningProcesses_v3(self, handle, count, processes):
+        return _list(self._gpu(handle).processes, count, processes)
+
+    def nvmlDeviceGetMPSComputeRunningProcesses_v3(self, handle, count, processes):
+        return _list(self._gpu(handle).mps_clients, count, processes)
+
+    def _gpu(self, handle):
+        return self.gpus[ctypes.cast(handle, ctypes.c_void_p).value - 1]
+
     def nvmlDeviceGetHandleByIndex_v2(self, index, handle):
         if self._lost:
             return pynvml.NVML_ERROR_GPU_IS_LOST
@@ -161,6 +179,12 @@ def _answer(reading, arguments):
     else:
         for place, value in zip(places, answer, strict=True):
             place.value = value
+
+
+def _list(length, count, room):
+    """The first call gives no room, and asks only for the length."""
+    count._obj.value = length
+    return pynvml.NVML_ERROR_INSUFFICIENT_SIZE if length and not room else pynvml.NVML_SUCCESS
 
 
 @contextmanager

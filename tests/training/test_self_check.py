@@ -36,7 +36,6 @@ CHECKED = {"self_check": True, "output_dir": "out"}
         ({}, False, False),
         ({}, True, True),
         ({"compile": True}, False, True),
-        ({"cudagraphs": True}, False, True),
         ({"self_check": False, "compile": True}, True, False),
         ({"self_check": True}, False, True),
     ],
@@ -80,7 +79,7 @@ def test_a_planted_fault_fails_the_run_and_its_tensor_is_named_first(
         RunFailed, match=f"before the measurement failed.* CPU, '({tensor})'"
     ) as error:
         simulator(scenarios.train, TOY | SIMULATED | CHECKED | flags, fault, toys=2)
-    assert "--no-self-check" in str(error.value)
+    assert "--no-self-check" not in str(error.value)
     result = result_in("out")
     assert (result["status"], result["rates"], result["self_check"]["passed"]) == (
         "failed",

@@ -227,3 +227,36 @@ def test_a_row_names_only_the_nodes_with_its_fault_and_gives_the_worst_shortfall
     said = run("fleet", "fleet", terms, status=1).out
     assert re.search(r"^a .* in fixed, 16,000.0 steps/s", said, re.MULTILINE)
     assert re.search(r"^b .* in resnet, 7,980.0 steps/s", said, re.MULTILINE)
+
+
+WITH_GRAPHS = {"resources": {"cudagraphs": True}}
+
+
+@pytest.mark.parametrize("release", ["0.2.0", "this"])
+def test_a_rate_that_was_saved_without_graphs_is_no_yardstick_for_a_run_with_them(fleet, release):
+    nodes(3, gpus=1)
+    fleet("--save-baseline=saved.json", status=0)
+    content = json.loads(Path("saved.json").read_text())
+    (saved,) = content["workloads"]
+    if release == "0.2.0":
+        saved["software"] = {"ppo_atari": release}
+        del saved["measured_with"]
+    Path("saved.json").write_text(json.dumps(content))
+    nodes(3, gpus=1, run="later", day=1, speed=1.3, **WITH_GRAPHS)
+    judged = fleet("--baseline=saved.json")
+    assert kinds(judged) == {host: {"no_yardstick"} for host in judged}
+    assert "save the baseline again" in judged["node01"]["reasons"][0]["text"]
+    assert kinds(fleet("--baseline=saved.json", "--min-rate=1e6"))["node01"] == {"slow"}
+
+
+@pytest.mark.parametrize("term", ["rate", "min_rate"])
+def test_a_written_contract_holds_for_runs_with_graphs(fleet, term):
+    nodes(3, gpus=1, name=f"{NAME}-fixed", **WITH_GRAPHS)
+    Path("contract.json").write_text(json.dumps({"workloads": [{"name": "fixed", term: 19000}]}))
+    assert kinds(fleet("--baseline=contract.json", status=0)) == {}
+
+
+def test_offers_with_and_without_graphs_compare_and_the_graphs_are_listed(run):
+    offers = [node("nvidia", gpus=1, **WITH_GRAPHS), node("amd", gpus=1), node("intel", gpus=1)]
+    compared = strict(run("compare", *offers, "--json").out)
+    assert compared["differences"]["cudagraphs"] == [True, False, False]

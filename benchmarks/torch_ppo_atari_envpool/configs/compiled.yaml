@@ -1,4 +1,4 @@
-# The fixed workload through torch.compile. On CUDA, try ARGS=--cudagraphs too.
+# The fixed workload through torch.compile.
 torch_ppo_atari_envpool-compiled:
   inherits: _defaults
   definition: ..

@@ -177,4 +177,4 @@ class Display:
             note = f"{statistics.fmean(self._rates.values()):,.0f} steps/s"
         else:
             note = "warm-up"
-        self._bar.show(done_by_all, note)
+        self._bar.show(done_by_all, note, is_warming_up=not self._rates)

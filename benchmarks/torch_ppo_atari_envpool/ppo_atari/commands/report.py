@@ -136,11 +136,10 @@ class Report:
 
     def document(self, short: bool = False) -> Document:
         first, verdict = self._first, self._assessment.verdict
-        figures: list[Block] = [Text(self._rate(), "answer")]
+        figures: list[Block] = [Text(self._rate(), "answer"), Text(self._limits())]
         for row in self._rows:
             if row.result.target:
                 figures.append(Text(f"{str(row.result.target).capitalize()}."))
-        figures.append(Text(self._limits()))
 
         sentence = _VERDICTS[verdict]
         if self._check and verdict == Verdict.PASS:
@@ -230,6 +229,7 @@ class Report:
             "repeats": self._repeats(),
             "phases": measured.shares,
             "gpu_load": explanation.gpu_load(measured),
+            "cpu_load": explanation.cpu_load(measured),
             "device_busy": explanation.device_busy(measured),
             "waiting": explanation.waiting(measured),
             "bottleneck": explanation.bottleneck(measured),
@@ -289,13 +289,12 @@ class Report:
         yield "Time", ", ".join(shares)
         if flags and flags.overlap and shares:
             yield "Overlap", _overlap(explanation.waiting(measured))
-        busy = explanation.device_busy(measured)
-        if busy is not None:
-            text = f"busy for {busy:.0%} of the time, counting the gaps between its kernels"
-            yield "Device", text
         gpu_load = explanation.gpu_load(measured)
         if gpu_load is not None:
-            yield "GPU load", f"median {gpu_load:.0%}"
+            yield "GPU load", f"{gpu_load:.0%}, the mean over the measured iterations"
+        cpu_load = explanation.cpu_load(measured)
+        if cpu_load is not None:
+            yield "CPU load", f"{cpu_load:.0%} of the budget"
         if self._limit:
             parts = f"the emulator alone {self._limit['emulator_steps_per_second']:,.0f}"
             if self._limit["gflops"]:
@@ -373,12 +372,10 @@ def _load_lines(row: Measurement, ends: list[float]) -> Iterator[Line]:
     if budget:
         used = [(it.cpu_seconds or 0) / it.seconds / budget for it in row.iterations]
         yield Line("CPU budget", ends, used)
-    end = row.log.last_rate_at if row.log else 0
-    start = end - row.seconds
-    while_measuring = [reading for reading in row.readings if start <= reading.time <= end]
-    for readings in grouped(while_measuring, lambda reading: reading.device).values():
+    start = row.log.last_rate_at - row.seconds if row.log else 0
+    for readings in grouped(row.measured_readings, lambda reading: reading.device).values():
         times = [reading.time - start for reading in readings]
-        yield Line("GPU", times, [reading.load for reading in readings])
+        yield Line("GPU", times, [reading.load or 0 for reading in readings])
 
 
 def _process_data(row: Measurement) -> dict[str, Any]:

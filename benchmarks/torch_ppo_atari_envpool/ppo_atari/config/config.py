@@ -88,7 +88,7 @@ class RunConfig(TrainingFlags):
 
     def asks_for_self_check(self, accelerated: bool) -> bool:
         if self.self_check is None:
-            return accelerated or self.compile or self.cudagraphs
+            return accelerated or self.compile
         return self.self_check
 
     def batch_shape(self, cpu_budget: int, accelerated: bool) -> BatchShape:

@@ -190,15 +190,16 @@ class TrainingFlags(Options):
     """This process's CPU budget. Left out: its share of the affinity, cgroup and Slurm limits."""
     compile: Local[Speed[FastOnly[bool]]] = False
     """Run the policy and the update step through torch.compile."""
-    cudagraphs: Local[Speed[FastOnly[bool]]] = False
-    """Replay the policy and the update step as CUDA graphs."""
+    cudagraphs: Local[Speed[FastOnly[bool | None]]] = None
+    """Replay the policy and the update step as CUDA graphs. Left out: on for the fast engine on an
+    NVIDIA GPU, if the algorithm, the optimiser and the network are the shipped ones."""
     torch_deterministic: Local[Speed[bool]] = True
     """Keep cuDNN and MIOpen to deterministic kernels. Without it they pick the fastest."""
     env_pools: Local[Speed[FastOnly[EnvpoolOnly[PoolCount | None]]]] = None
-    """Groups of envs that step together. Left out: from the CPU budget and the other flags."""
+    """Groups of envs that step together. Left out: from the env count and the CPU budget."""
     self_check: Local[bool | None] = None
     """Check the engine against plain PyTorch on the CPU, before and after the measurement. Left
-    out: on with an accelerator, --compile or --cudagraphs."""
+    out: on with an accelerator or --compile."""
     probe: Procedure[EnvpoolOnly[bool]] = False
     """Measure the machine's limit before training."""
     peer_timeout: Local[Annotated[float, Range(1, 10**6)]] = 300.0

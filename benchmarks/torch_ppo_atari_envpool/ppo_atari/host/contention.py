@@ -27,8 +27,7 @@ class LoadMeter:
         window = time.perf_counter() - self._started
         cpus_of_others = max(0.0, self._seconds_of_others() - self._others) / window
         # Under a quota, others can be busy on our CPUs without taking from our budget.
-        spare_cpus = max(0, len(self._budget.cpus) - self._budget.count)
-        lost_share = max(0.0, cpus_of_others - spare_cpus) / self._budget.count
+        lost_share = max(0.0, cpus_of_others - self._budget.spare_cpus) / self._budget.count
         throttled_share = self._throttled_share()
         is_long_enough = window >= SHORTEST_WINDOW
         return Contention(

@@ -29,6 +29,11 @@ class CpuBudget:
     shared: bool
     """Whether there are more processes than CPUs."""
 
+    @property
+    def spare_cpus(self) -> int:
+        """How many more CPUs the process may run on than its budget has."""
+        return max(0, len(self.cpus) - self.count)
+
 
 def find_budget(
     asked: int | None = None,

@@ -11,7 +11,9 @@ from ppo_atari.host.sensors import Sensors
 from ppo_atari.results.records import GpuHealth
 from ppo_atari.util.threads import start_thread
 
-POLL_SECONDS = 1.0
+# Our load comes in bursts, and NVML's figure covers as little as a sixth of a second.
+POLL_SECONDS = 0.1
+_POLLS_PER_READING = 10  # The other sensors change slowly, and are read less often.
 THROTTLED_ABOVE = 0.1  # NVML also shows a slowdown for a moment when the clock changes.
 
 
@@ -22,6 +24,7 @@ class _Reading(NamedTuple):
     slowdowns: list[str] | None
     pcie_width: int | None
     temperature: int | None
+    processes: int | None
 
 
 class GpuMeter:
@@ -32,6 +35,7 @@ class GpuMeter:
         self._uuid = uuid
         self._earlier_errors = sensors.ecc_errors()
         self._readings: list[_Reading] = []
+        self._loads: list[float] = []
         self.mean_watts: float | None = None
 
     @contextmanager
@@ -40,8 +44,12 @@ class GpuMeter:
         finished = threading.Event()
 
         def keep_reading() -> None:
+            polls = 0
             while not finished.wait(POLL_SECONDS):
-                self._read()
+                polls += 1
+                self._read_load()
+                if polls % _POLLS_PER_READING == 0:
+                    self._read()
 
         self._read()
         thread = start_thread(keep_reading)
@@ -54,6 +62,7 @@ class GpuMeter:
             seconds = time.perf_counter() - started
             finished.set()
             thread.join()
+            self._read_load()
             self._read()
             if joules_before is None or joules_after is None or joules_after <= joules_before:
                 self.mean_watts = self._mean_of_power_readings()
@@ -70,6 +79,7 @@ class GpuMeter:
         corrected_before, uncorrected_before = self._earlier_errors
         corrected, uncorrected = sensors.ecc_errors()
         pending, failed = sensors.row_remaps()
+        other_processes, processes_unread = self._other_processes()
         return GpuHealth(
             uuid=self._uuid,
             driver=sensors.driver(),
@@ -90,8 +100,30 @@ class GpuMeter:
             pcie_width=_highest(reading.pcie_width for reading in readings),
             max_pcie_width=sensors.max_pcie_width(),
             max_temperature=_highest(reading.temperature for reading in readings),
+            mean_load=statistics.fmean(self._loads) if self._loads else None,
+            other_processes=other_processes,
+            processes_unread=processes_unread,
             unread=sensors.trouble,
         )
+
+    def _other_processes(self) -> tuple[int | None, str | None]:
+        """Return the most processes beside ours that the GPU had, or else why that is unknown.
+
+        They are counted, because in a container NVML's process ids are not those that we know.
+        """
+        if not self._readings:
+            return None, None
+        if self._sensors.is_under_mps():
+            return None, "it runs under MPS"
+        most = _highest(reading.processes for reading in self._readings)
+        if most is None:
+            return None, "NVML does not list its processes"
+        return most - 1, None
+
+    def _read_load(self) -> None:
+        load = self._sensors.load()
+        if load is not None:
+            self._loads.append(load)
 
     def _read(self) -> None:
         sensors = self._sensors
@@ -102,6 +134,7 @@ class GpuMeter:
             slowdowns=sensors.slowdowns(),
             pcie_width=sensors.pcie_width(),
             temperature=sensors.temperature(),
+            processes=sensors.processes(),
         )
         self._readings.append(reading)
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,9 +25,11 @@ def host_name() -> str:
 
 
 def describe_machine(accelerator: str | None = None) -> Machine:
+    cpuinfo = Path("/proc/cpuinfo").read_text()
     return Machine(
         hostname=host_name(),
-        cpu=_cpu_model(),
+        cpu=_cpuinfo_value(cpuinfo, "model name") or platform.machine(),
+        cpu_id=cpu_id(cpuinfo),
         architecture=platform.machine(),
         logical_cpus=os.cpu_count(),
         physical_cores=psutil.cpu_count(logical=False),
@@ -59,8 +62,20 @@ def variables_to_store(names: Iterable[str]) -> dict[str, str | None]:
     return variables
 
 
-def _cpu_model() -> str:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()
+def cpu_id(cpuinfo: str) -> str | None:
+    """Return the numbers of the CPU's kind, as in "family 6, model 143".
+
+    A virtual machine often hides the model's name, and an ARM CPU has none.
+    """
+    numbers = []
+    for key in ("cpu family", "model", "CPU implementer", "CPU part"):
+        value = _cpuinfo_value(cpuinfo, key)
+        if value:
+            numbers.append(f"{key.split()[-1]} {value}")
+    return ", ".join(numbers) or None
+
+
+def _cpuinfo_value(cpuinfo: str, key: str) -> str:
+    """Return the value under this key, or all of them where the cores are of several kinds."""
+    values = re.findall(rf"(?m)^{key}\s*:[ \t]*(.*\S)", cpuinfo)
+    return " and ".join(sorted(set(values)))

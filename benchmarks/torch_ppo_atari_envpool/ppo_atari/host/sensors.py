@@ -39,6 +39,20 @@ class Sensors:
     def temperature(self) -> int | None:
         return self._read("Temperature", pynvml.NVML_TEMPERATURE_GPU)
 
+    def load(self) -> float | None:
+        """Return the share of the last fraction of a second in which a kernel was running."""
+        rates = self._read("UtilizationRates")
+        return None if rates is None else rates.gpu / 100
+
+    def processes(self) -> int | None:
+        """Count the processes that compute on this GPU, idle or not. Ours is one of them."""
+        listed = self._read("ComputeRunningProcesses")
+        return len(listed) if listed else None
+
+    def is_under_mps(self) -> bool:
+        """Tell whether processes share this GPU through NVIDIA's Multi-Process Service."""
+        return bool(self._read("MPSComputeRunningProcesses"))
+
     def pcie_width(self) -> int | None:
         return self._read("CurrPcieLinkWidth")
 

@@ -22,7 +22,8 @@ _ON_A_CPU = {
     "transfer": "faster memory would help",
     "update": "more CPUs or an accelerator would help, as this is dense arithmetic",
 }
-_IDLE_GPU, _BUSY_GPU = 0.5, 0.9
+_BUSY_GPU = 0.8
+_MUCH_LAUNCHING = 0.25
 _LEARNERS_PHASES = ("update", "communication")
 _NOTABLE_WAIT = 0.1
 
@@ -44,13 +45,16 @@ def waiting(measured: Aggregate) -> Waiting | None:
 
 
 def device_busy(measured: Aggregate) -> float | None:
+    """Return the share of the time in which the device had work, with the gaps between kernels."""
     return measured.share_of_time(lambda iteration: iteration.device_seconds)
 
 
 def gpu_load(measured: Aggregate) -> float | None:
-    """Return the median of the driver's own readings."""
-    loads = [reading.load for row in measured.rows for reading in row.readings]
-    return median(loads) if loads else None
+    return measured.mean(lambda row: row.gpu_load)
+
+
+def cpu_load(measured: Aggregate) -> float | None:
+    return measured.mean(lambda row: row.cpu_load)
 
 
 def slow_rank(row: Measurement) -> str | None:
@@ -94,7 +98,7 @@ def bottleneck(measured: Aggregate) -> str:
     elif measured.rows[0].result.resources.device == "cpu":
         advice = (_ANYWHERE | _ON_A_CPU).get(phase)
     else:
-        advice = _on_an_accelerator(flags, phase, device_busy(measured))
+        advice = _on_an_accelerator(measured, flags, phase)
     return f"{sentence}: {advice}." if advice else f"{sentence}."
 
 
@@ -110,31 +114,38 @@ def _longest_phase(shares: dict[str, float], sides: Waiting | None) -> str:
 def _without_phases(load: float | None) -> str:
     if load is None:
         return "The bottleneck is unknown: the run recorded no phases."
-    start = f"The run recorded no phases, but its median GPU load was {load:.0%}"
-    if load < _IDLE_GPU:
+    start = f"The run recorded no phases, but its mean GPU load was {load:.0%}"
+    if load < _BUSY_GPU:
         return f"{start}: the bottleneck is on the CPU side, and faster CPUs would help."
     return f"{start}: the bottleneck is the GPU, and a faster one would help."
 
 
-def _on_an_accelerator(flags: TrainingFlags, phase: str, busy: float | None) -> str | None:
-    """Pools overlap, so the longest phase may be a wait. It names only switches that were off."""
-    switches = [f"--{name}" for name in ("compile", "cudagraphs") if not getattr(flags, name)]
-    lower = [] if flags.precision == "bf16" else ["a lower --precision"]
-    faster_gpu = f"{listed(['a faster GPU', *lower, *switches], 'or')} would help"
-    if busy is not None and phase not in ("communication", "other"):
-        if busy >= _BUSY_GPU:
-            return f"the GPU was busy for {busy:.0%} of it, so {faster_gpu}"
-        if busy < _IDLE_GPU:
-            return (
-                f"the GPU was busy for only {busy:.0%} of it, so more CPUs for each GPU would help"
-            )
-    larger_passes = listed(["more envs", *switches], "or")
-    advice = _ANYWHERE | {
-        "inference": f"{larger_passes} would help, as each pass is small",
-        "transfer": "CPUs on the GPU's own NUMA node, or faster memory, would help",
-        "update": faster_gpu,
-    }
-    return advice.get(phase)
+def _on_an_accelerator(measured: Aggregate, flags: TrainingFlags, phase: str) -> str | None:
+    """Advise by what was busy. Pools overlap, so the longest phase may be only a wait."""
+    load = gpu_load(measured)
+    if load is None or phase in ("communication", "other"):
+        return _ANYWHERE.get(phase)
+
+    if load >= _BUSY_GPU:
+        remedies = ["a faster GPU"]
+        if flags.precision != "bf16":
+            remedies.append("a lower --precision")
+        if not flags.compile:
+            remedies.append("--compile")
+        return f"the GPU's load was {load:.0%}, so {listed(remedies, 'or')} would help"
+
+    # While the device has work and runs no kernel, it waits for the host to launch the next.
+    launching = (device_busy(measured) or 0) - load
+    if launching < _MUCH_LAUNCHING:
+        return f"the GPU's load was only {load:.0%}, so more CPUs for each GPU would help"
+    result = measured.rows[0].result
+    remedies = ["a faster CPU core"]
+    if result.resources.device.startswith("cuda") and not result.used_graphs:
+        remedies.insert(0, "--cudagraphs")
+    return (
+        f"the GPU's load was only {load:.0%}, and the host's launching of kernels limits it, so "
+        f"{listed(remedies, 'or')} would help"
+    )
 
 
 def rate_with_cpus(measured: Aggregate, factor: float) -> float | None:
@@ -183,6 +194,8 @@ def describe_workload(row: Measurement) -> str:
         parts.append(f"{row.ranks} ranks")
     if row.workload and row.workload.engine:
         parts.append(f"engine {row.workload.engine} on {row.result.resources.device}")
+    if row.result.used_graphs and not flags.cudagraphs:  # The engine names them if they were given.
+        parts.append("CUDA graphs")
     return ", ".join(parts)
 
 

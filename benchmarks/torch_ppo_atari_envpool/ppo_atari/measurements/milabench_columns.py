@@ -63,7 +63,7 @@ def _peak_memory(processes: Sequence[Process]) -> float | None:
     memory_by_device = defaultdict(list)
     for process in processes:
         for reading in process.readings:
-            if reading.load != 0 and reading.memory != 1:  # milabench skips an idle GPU's.
+            if reading.load and reading.memory != 1:  # milabench skips an idle GPU's.
                 memory_by_device[reading.device].append(reading.memory)
     return max((max(_trimmed(used)) for used in memory_by_device.values()), default=None)
 

@@ -37,7 +37,7 @@ class GpuReading(NamedTuple):
     device: str
     time: float
     memory: float
-    load: float
+    load: float | None
     watts: float | None
 
 
@@ -157,5 +157,5 @@ def _add_data(log: DataLog, data: _Data, before: float, where: str) -> float:
             # For a missing sensor voir gives a negative number, or text.
             watts = gpu.power if type(gpu.power) in (int, float) and 0 < gpu.power < 1e9 else None
             memory = next(iter(gpu.memory), 0)
-            log.readings.append(GpuReading(device, now, memory, gpu.load or 0, watts))
+            log.readings.append(GpuReading(device, now, memory, gpu.load, watts))
     return now

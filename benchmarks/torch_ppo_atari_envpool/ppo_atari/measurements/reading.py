@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from ppo_atari.config import command_line
@@ -16,7 +15,7 @@ from ppo_atari.errors import STOP_SIGNALS, Refused
 from ppo_atari.launch.protocol import unchanged_name
 from ppo_atari.measurements import milabench_log
 from ppo_atari.measurements.milabench_log import DataLog, Entry
-from ppo_atari.measurements.rows import Measurement, Workload, grouped
+from ppo_atari.measurements.rows import Measurement, Workload
 from ppo_atari.measurements.workload_names import RETIRED_NAME, TRAIN
 from ppo_atari.results.output_folder import LoggedIteration
 from ppo_atari.results.records import (
@@ -201,7 +200,7 @@ def _read_logged_process(path: Path, entry: Entry) -> list[Measurement]:
     elif row.gives_rates and log.output_dir:
         failure = f"its {log.output_dir}/{RESULT_FILE} is missing"
         row = replace(row, workload=None, failure=failure, ending="incomplete")
-    return [*earlier, _with_its_energy(_with_the_logs_ending(row, log), log)]
+    return [*earlier, _with_its_energy(_with_the_logs_ending(row, log))]
 
 
 def _as_logged(blank: Measurement, log: DataLog) -> Measurement:
@@ -295,20 +294,12 @@ def _with_its_exit_status(row: Measurement, log: DataLog) -> Measurement:
     return replace(row, failure=failure, ending="failed")
 
 
-def _with_its_energy(row: Measurement, log: DataLog) -> Measurement:
+def _with_its_energy(row: Measurement) -> Measurement:
     """A process without a figure of its own gets one from the power readings while it measured."""
     if row.result.energy or (row.folder and not row.result.machine.accelerator):
         return row
-    end = log.last_rate_at
-    start = end - row.seconds
-    readings = [reading for reading in row.readings if start < reading.time <= end]
-    with_power = [reading for reading in readings if reading.watts]
-    mean_watts = []
-    for gpu_readings in grouped(with_power, lambda reading: reading.device).values():
-        mean_watts.append(fmean(reading.watts or 0 for reading in gpu_readings))
-    if not mean_watts:
+    watts = row.mean_reading(lambda reading: reading.watts)
+    if watts is None:
         return row
-    # voir reads every GPU that it can see, and the ranks may have left some idle.
-    watts = fmean(sorted(mean_watts)[-row.ranks :])
     energy = Energy(watts * row.ranks * row.seconds / row.steps, watts)
     return replace(row, result=replace(row.result, energy=energy))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ppo_atari.config.flags import Needs, Role, TrainingFlags, flags_marked
@@ -26,11 +27,12 @@ Differences = dict[str, tuple[Any, Any]]
 _WORKLOAD_FLAGS = flags_marked(Role.WORKLOAD)
 _SWITCHES = flags_marked(Needs.FAST_ENGINE)
 _GPU_FACTS = ("power_limit_watts", "max_clock_mhz", "memory_clock_mhz", "ecc_enabled", "pcie_width")
-_HOST_FACTS = ("cpu", "architecture", "logical_cpus", "physical_cores", "memory_bytes")
+_HOST_FACTS = ("cpu", "cpu_id", "architecture", "logical_cpus", "physical_cores", "memory_bytes")
 HARDWARE_FACTS = (*_HOST_FACTS, *_GPU_FACTS)
 _LABELS = {
     "world_size": "ranks",
     "cpu": "CPU",
+    "cpu_id": "CPU id",
     "logical_cpus": "logical CPUs",
     "physical_cores": "cores",
     "memory_bytes": "memory (GiB)",
@@ -219,6 +221,37 @@ class Measurement:
     def readings(self) -> list[GpuReading]:
         readings = self.log.readings if self.log else []
         return [reading for reading in readings if self.device in (None, reading.device)]
+
+    @property
+    def measured_readings(self) -> list[GpuReading]:
+        """voir's readings of its GPUs during the measured iterations."""
+        end = self.log.last_rate_at if self.log else 0
+        return [reading for reading in self.readings if end - self.seconds < reading.time <= end]
+
+    def mean_reading(self, sensor: Callable[[GpuReading], float | None]) -> float | None:
+        """Return the mean of one of voir's sensors, over its GPUs and the measured iterations."""
+        means = []
+        for readings in grouped(self.measured_readings, lambda reading: reading.device).values():
+            values = [value for value in map(sensor, readings) if value is not None]
+            if values:
+                means.append(fmean(values))
+        # voir reads every GPU that it can see, and the ranks may have left some idle.
+        return fmean(sorted(means)[-self.ranks :]) if means else None
+
+    @property
+    def gpu_load(self) -> float | None:
+        """Its GPUs' mean load while it was measured: by its own meter, or else by voir's."""
+        if self.result.resources.device == "cpu":
+            return None
+        loads = [gpu.mean_load for gpu in self.result.gpus if gpu.mean_load is not None]
+        return fmean(loads) if loads else self.mean_reading(lambda reading: reading.load)
+
+    @property
+    def cpu_load(self) -> float | None:
+        """The share of its CPU budget that it used while it was measured."""
+        used = math.fsum(iteration.cpu_seconds or 0 for iteration in self.iterations)
+        budget = self.result.resources.cpu_budget
+        return used / self.seconds / budget if used and budget else None
 
     @property
     def for_milabench(self) -> Process:

@@ -65,6 +65,12 @@ class GpuHealth:
     """The widest while measuring."""
     max_pcie_width: int | None = None
     max_temperature: float | None = None
+    mean_load: float | None = None
+    """The share of the measured time in which a kernel was running."""
+    other_processes: int | None = None
+    """The most processes beside ours that were computing on it at once."""
+    processes_unread: str | None = None
+    """Why those could not be counted."""
     unread: str | None = None
     """Why the driver would not answer, if it should have."""
 
@@ -95,6 +101,8 @@ class Resources:
     env_pools: int | None = None
     env_threads: int | None = None
     torch_threads: int | None = None
+    cudagraphs: bool | None = None
+    """Whether the steps were replayed as CUDA graphs."""
     device: str
     convolution_precision: str | None = None
     """It is fp32 where tf32 was asked for and the device has none for convolutions."""
@@ -105,6 +113,8 @@ class Resources:
 class Machine:
     hostname: str | None = None
     cpu: str | None = None
+    cpu_id: str | None = None
+    """Its family and model numbers, which tell CPUs of one name apart."""
     architecture: str | None = None
     logical_cpus: int | None = None
     physical_cores: int | None = None
@@ -215,6 +225,12 @@ class Outcome:
         """How the algorithm, optimiser and network differed from the shipped ones, if they did."""
         change = self.workload_changes.get("definitions")
         return str(change[-1]) if change else None
+
+    @property
+    def used_graphs(self) -> bool:
+        if self.resources.cudagraphs is None:  # Before 0.3.0, only the flag turned them on.
+            return self.config.get("cudagraphs") is True
+        return self.resources.cudagraphs
 
 
 @dataclass(kw_only=True)

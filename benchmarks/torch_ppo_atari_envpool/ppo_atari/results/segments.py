@@ -196,6 +196,7 @@ def _worst_health(parts: Sequence[Part], last_trained: Part) -> list[GpuHealth]:
             worst,
             corrected_ecc_errors=_total(gpu.corrected_ecc_errors for gpu in readings),
             uncorrected_ecc_errors=_total(gpu.uncorrected_ecc_errors for gpu in readings),
+            other_processes=max(readings, key=lambda gpu: gpu.other_processes or 0).other_processes,
         )
         if uuid in current_uuids or worst.throttled or _count_faults(worst):
             gpus.append(worst)

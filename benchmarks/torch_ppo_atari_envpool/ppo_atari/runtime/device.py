@@ -31,6 +31,17 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def could_have_graphs(asked: str | None) -> bool:
+    """Tell whether the device that --device would choose on this machine has CUDA graphs."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return asked != "cpu" and accelerator is not None and has_graphs(accelerator)
+
+
+def is_nvidias(device: torch.device) -> bool:
+    """Tell NVIDIA's GPUs from AMD's, which torch also calls cuda."""
+    return has_graphs(device) and not torch.version.hip
+
+
 def _find(asked: str | None, launcher: LauncherInfo) -> torch.device:
     kind, _, index = (asked or "").partition(":")
     accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -28,6 +29,11 @@ def torch_settings(config: RunConfig, device: torch.device, threads: int) -> Ite
         torch.set_default_dtype(torch.float32)
         if torch.version.hip:
             stack.enter_context(_miopen_variables())
+        if devices.is_nvidias(device):
+            # Our backward pass starts with a matrix product. On autograd's new thread, torch then
+            # sets the CUDA context itself, which is right, and warns that it had to.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*there was no current CUDA context")
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
 
@@ -139,5 +145,4 @@ def deterministic_convolutions() -> Iterator[None]:
 
 def repeats_its_bits(device: torch.device) -> bool:
     """Return whether deterministic convolutions repeat exactly. torch promises it only of cuDNN."""
-    is_nvidias = devices.has_graphs(device) and not torch.version.hip
-    return is_nvidias and bool(torch.backends.cudnn.enabled)
+    return devices.is_nvidias(device) and bool(torch.backends.cudnn.enabled)

@@ -46,7 +46,8 @@ class Console:
     def show(self, iteration: Iteration) -> None:
         if self._bar:
             rate = "warm-up" if iteration.warmup else f"{iteration.steps_per_second:,.0f} steps/s"
-            self._bar.show(iteration.iteration, f"{rate}, score {figure(iteration.recent_return)}")
+            note = f"{rate}, score {figure(iteration.recent_return)}"
+            self._bar.show(iteration.iteration, note, is_warming_up=iteration.warmup)
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         launcher = self._run.launcher
@@ -69,6 +70,8 @@ class Console:
             f"{config.env_id} on {resources.device}: {config.engine} engine, "
             f"{config.precision}, {config.network_name}, {config.algorithm_name}"
         )
+        if resources.cudagraphs:
+            work += ", CUDA graphs"
         if resources.world_size > 1:
             work += f", {resources.world_size} ranks, each with:"
         _say(work)

@@ -101,7 +101,7 @@ def random_play(games: AtariFactory, envs: int, batch: int, cpus: int) -> Callab
 
 
 def arithmetic_rate(device: torch.device, precision: str, cpus: int, check: Check) -> float:
-    """Return the FLOP/s of a matrix product or a channels-last convolution, whichever is higher.
+    """Return the FLOP/s of a matrix product, or on a CPU of a convolution if that is higher.
 
     torch's switches must already be set for the precision.
     """
@@ -112,8 +112,12 @@ def arithmetic_rate(device: torch.device, precision: str, cpus: int, check: Chec
     torch.set_num_threads(cpus)
     try:
         products = (_product(tile, 2**doublings) for doublings in range(6))
+        rate = _filled_rate(products, device, check)
+        if is_accelerator(device):
+            # Its convolutions may save multiplications, as Winograd's do, and so count too many.
+            return rate
         convolutions = (_convolution(tile, 2**doublings) for doublings in range(11))
-        return max(_filled_rate(sizes, device, check) for sizes in (products, convolutions))
+        return max(rate, _filled_rate(convolutions, device, check))
     finally:
         torch.set_num_threads(threads_before)
 

@@ -92,13 +92,17 @@ def plan_training(
         extras.require("video", "--capture-video")
     if config.resume:
         most_rates = None
+    budget = hardware.budget
+    if budget.spare_cpus and (config.env_pools or 1) > budget.count:
+        raise Refused(
+            f"--env-pools {config.env_pools}: each pool needs a thread, and the CPU budget is "
+            f"{budget.count} ({budget.reason}); give at most that"
+        )
 
     # Memory comes first: a batch that is far too large also leaves the run without an iteration.
     _check_memory(config, network, hardware)
     world_size = hardware.process.launcher.world_size
-    resolved = config.resolved(
-        hardware.budget.count, hardware.is_accelerated, world_size, most_rates
-    )
+    resolved = config.resolved(budget.count, hardware.is_accelerated, world_size, most_rates)
     edits = find_edits(resolved)
     if edits:
         _announce_edits(edits, resolved, hardware.process.launcher)

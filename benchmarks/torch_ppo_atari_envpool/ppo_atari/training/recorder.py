@@ -382,6 +382,7 @@ def explained_failures() -> Iterator[None]:
     except WriteFailed as error:
         raise RunFailed(str(error)) from error
     except (MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
+        is_explained = isinstance(error, RunFailed)
+        if is_out_of_memory(error) and not is_explained:
             raise RunFailed(f"out of memory: {FLAGS_TO_LOWER}") from error
         raise

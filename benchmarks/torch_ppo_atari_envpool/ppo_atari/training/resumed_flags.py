@@ -21,6 +21,7 @@ from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Refused
 from ppo_atari.results.parts import Part
 from ppo_atari.results.segments import lengths_of
+from ppo_atari.runtime.device import could_have_graphs
 from ppo_atari.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -78,21 +79,26 @@ def flags_to_go_on_with(config: Config, stored: StoredFlags, parts: Sequence[Par
         _refuse_dropped_flags(config, parts)
 
     continued = replace(
-        stored.config, num_iterations=max(length, asked_length), **_free_flags(config)
+        stored.config, num_iterations=max(length, asked_length), **_free_flags(config, stored)
     )
     config.refuse_ignored_flags(continued)
     return continued
 
 
-def _free_flags(config: Config) -> dict[str, Any]:
+def _free_flags(config: Config, stored: StoredFlags) -> dict[str, Any]:
     """Return the values that replace stored ones, among the flags that a resume may change."""
     given = config.given
     values: dict[str, Any] = {"max_seconds": None}
+    device = stored.config.asked_device
     if "device" in given or "cuda" in given:  # The stored choice of a device no longer holds.
-        values |= {"device": None, "cuda": True, "cudagraphs": False}
+        values |= {"device": None, "cuda": True}
+        device = "cpu" if config.cuda is False else config.device
+    if stored.config.cudagraphs and not could_have_graphs(device):
+        values["cudagraphs"] = None
     if config.engine == "reference":
         for name in flags_marked(Needs.FAST_ENGINE):
-            values[name] = getattr(TrainingFlags, name)
+            if getattr(stored.config, name):
+                values[name] = getattr(TrainingFlags, name)
     for name in flags_marked(*FREE_ON_RESUME):
         if name in given:
             values[name] = given[name]

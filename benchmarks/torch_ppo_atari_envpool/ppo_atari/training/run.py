@@ -109,7 +109,9 @@ class Run:
             cpu_budget=hardware.budget.count,
             ranks=hardware.ranks,
             network=plan.network,
+            has_spare_cpus=hardware.budget.spare_cpus > 0,
         )
+        self._state.part.resources.cudagraphs = self._spec.uses_graphs
         self.recorder = Recorder(self._state, self._spec, folder)
         self._in_use = ExitStack()
         self._iterations = self._train()

@@ -39,8 +39,8 @@ class SelfCheck:
         if mismatches:
             raise Diverged(
                 f"the self-check {moment} the measurement failed. Against plain PyTorch on the "
-                f"CPU, {mismatches}. Suspect the device, its driver, or --compile and "
-                "--cudagraphs if given. To run without the check, give --no-self-check"
+                f"CPU, {mismatches}. Suspect the device or its driver. To rule out torch's "
+                "own features, run with --no-cudagraphs and without --compile"
             )
 
     def outcome(self) -> SelfCheckOutcome | None:

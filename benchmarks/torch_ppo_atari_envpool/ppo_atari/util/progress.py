@@ -37,10 +37,13 @@ class ProgressBar:
             self._task = self._bar.add_task("starting", total=total)
             self._bar.start()
 
-    def show(self, done: int, note: str, always: bool = False) -> None:
-        """Show the progress, unless it was shown a moment ago and `always` is false."""
+    def show(self, done: int, note: str, always: bool = False, is_warming_up: bool = False) -> None:
+        """Show the progress, unless it was shown a moment ago and `always` is false.
+
+        The time left is estimated from the pace since the warm-up ended.
+        """
         now = time.perf_counter()
-        if self._first is None:
+        if self._first is None or is_warming_up:
             self._first = (done, now)
         first_done, first_time = self._first
         if now < self._next_show and done < self.total and not always:

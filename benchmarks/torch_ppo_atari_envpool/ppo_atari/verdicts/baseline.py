@@ -18,7 +18,7 @@ from ppo_atari.util.writing import json_bytes
 
 SCHEMA = 1
 
-_NOT_NUMBERS = {"cpu": str, "architecture": str, "ecc_enabled": bool}
+_NOT_NUMBERS = {"cpu": str, "cpu_id": str, "architecture": str, "ecc_enabled": bool}
 _FROM_THE_FLEET_IF_LEFT_OUT = ("devices", "model", "hardware")
 
 
@@ -43,6 +43,8 @@ class Baseline:
     """Milliseconds for 1,000 steps."""
     gflops: Positive | None = None
     cpu_quota: Count | None = None
+    measured_with: dict[str, str] = field(default_factory=dict)
+    """How the rate was measured. It is only a record, and no node is held to it."""
 
     def rate_of(self, slot: str | None) -> float | None:
         """Return the rate that is expected of a GPU in this slot."""
@@ -111,12 +113,22 @@ def read_contracts(content: Any, where: object) -> list[Contract]:
         baseline = _cleaned(parsed(stored, Baseline, where), where)
         if "flags" in stored:
             baseline = replace(baseline, flags=_with_default_flags(baseline.flags, where))
+        if _was_saved_before_graphs(stored):
+            graphs = "on" if "--cudagraphs" in (baseline.engine or "") else "off"
+            baseline = replace(baseline, measured_with={"cudagraphs": graphs})
         left_out = frozenset(name for name, key in keys.items() if key not in stored)
         contracts.append(Contract(baseline, left_out))
     names = {contract.stated.name for contract in contracts}
     if not contracts or len(names) < len(contracts):
         raise Refused(f"{where}: give one or more workloads, each with a name of its own")
     return contracts
+
+
+def _was_saved_before_graphs(stored: dict[str, Any]) -> bool:
+    """Tell whether --save-baseline wrote this workload, in a release before 0.3.0."""
+    release = stored.get("software", {}).get("ppo_atari", "")
+    is_saved = "noise" in stored and "measured_with" not in stored
+    return is_saved and release.startswith(("0.1.", "0.2."))
 
 
 def _cleaned(stored: Baseline, where: object) -> Baseline:

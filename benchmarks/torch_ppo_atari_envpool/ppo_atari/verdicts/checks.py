@@ -9,7 +9,7 @@ from ppo_atari.measurements.rows import Measurement, describe_gpu
 from ppo_atari.measurements.uncertainty import FEWEST_RATES
 from ppo_atari.results.records import GpuHealth
 from ppo_atari.util.text import counted, figure
-from ppo_atari.verdicts.policy import Finding, Kind
+from ppo_atari.verdicts.policy import Finding, Kind, problems
 
 NOTABLE_CHANGE = 0.05
 STALL_FACTOR, STALL_SECONDS = 5, 5.0
@@ -19,9 +19,9 @@ MOST_CORRECTED_ERRORS = 1000
 
 def check_run(row: Measurement) -> list[Finding]:
     """Return the findings that one measurement shows by itself."""
-    busy_cpus = list(_check_cpus(row))
-    findings = [*_check_ending(row), *busy_cpus]
-    if not busy_cpus:  # Other work would explain a stall or a change of rate.
+    other_work = list(_check_for_other_work(row))
+    findings = [*_check_ending(row), *other_work]
+    if not problems(other_work):  # Other work would explain a stall or a change of rate.
         findings += _check_for_stalls(row)
         findings += _check_for_a_change_of_rate(row)
     for gpu in row.result.gpus:
@@ -45,7 +45,7 @@ def _check_ending(row: Measurement) -> Iterator[Finding]:
         yield Finding(Kind.TOO_FEW_RATES, text)
 
 
-def _check_cpus(row: Measurement) -> Iterator[Finding]:
+def _check_for_other_work(row: Measurement) -> Iterator[Finding]:
     resources, load = row.result.resources, row.result.contention
     if resources.cpus_shared:
         yield Finding(Kind.SHARED, "there were more processes than CPUs, so they shared them")
@@ -61,6 +61,14 @@ def _check_cpus(row: Measurement) -> Iterator[Finding]:
             "periods"
         )
         yield Finding(Kind.THROTTLED, text)
+    for gpu in row.result.gpus:
+        name = describe_gpu(gpu.uuid)
+        if gpu.other_processes:
+            others = counted(gpu.other_processes, "other process")
+            yield Finding(Kind.CONTENDED, f"{name} was contended: it had {others}")
+        elif gpu.processes_unread and gpu.was_read:
+            text = f"other work on {name} would not be seen, since {gpu.processes_unread}"
+            yield Finding(Kind.CONTENTION_UNREAD, text)
 
 
 def _check_for_stalls(row: Measurement) -> Iterator[Finding]:

@@ -106,6 +106,7 @@ class Side:
             "cpu_budget": first.result.resources.cpu_budget or None,
             "convolution_precision": first.convolution_precision,
             "engine": self.engine,
+            "cudagraphs": first.result.used_graphs,
             "launcher": first.launcher,
             "processes": self.measured.gpus // first.ranks,
             **first.software,

@@ -166,6 +166,14 @@ class Requirement:
         expected = self.baseline.rate_of(slot)
         if not expected:
             return
+        had_no_graphs = self.baseline.measured_with.get("cudagraphs") == "off"
+        if had_no_graphs and measured.rows[0].result.used_graphs:
+            text = (
+                "the baseline's rate is from runs without CUDA graphs, which a slow GPU could beat "
+                "with them: save the baseline again"
+            )
+            yield Finding(Kind.NO_YARDSTICK, text)
+            return
         kind = self._judge(rate / expected, measured)
         if kind:
             text = (

@@ -33,6 +33,7 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
     gflops = _vote(rated, lambda gpu: gpu.valid.gflops)
     # Having no quota votes as infinity, because None would not count as a vote.
     quota = _vote(rated, lambda gpu: gpu.latest.cpu_quota or math.inf)
+    graphs = _vote(rated, lambda gpu: gpu.latest.result.used_graphs)
     return Baseline(
         name=name,
         rate=None if rate is None else _rounded(rate, 6),
@@ -46,6 +47,7 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
         engine=workload.engine,
         phases={phase: _rounded(time, 4) for phase, time in phases.items()},
         gflops=None if gflops is None else _rounded(gflops, 6),
+        measured_with={"cudagraphs": "on" if graphs else "off"},
         cpu_quota=None if quota == math.inf else quota,
     )
 

@@ -54,6 +54,7 @@ class Kind(StrEnum):
     SLOW_PROBE = auto()
     CORRECTED_ERRORS = auto()
     WORKLOAD_CHANGED = auto()
+    CONTENTION_UNREAD = auto()
 
 
 POLICY = {
@@ -87,6 +88,7 @@ POLICY = {
     Kind.SLOW_PROBE: Verdict.PASS,
     Kind.CORRECTED_ERRORS: Verdict.PASS,
     Kind.WORKLOAD_CHANGED: Verdict.PASS,
+    Kind.CONTENTION_UNREAD: Verdict.PASS,
 }
 
 BUSY_CPUS = frozenset({Kind.CONTENDED, Kind.THROTTLED, Kind.SHARED})

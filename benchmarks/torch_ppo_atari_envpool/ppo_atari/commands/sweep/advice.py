@@ -71,7 +71,7 @@ class Reading:
             point,
             steps_per_second=runs.rate,
             std_percent=columns_of([row.for_milabench for row in runs.rows]).std_percent,
-            network_share=explanation.device_busy(runs) or in_the_network,
+            network_share=explanation.gpu_load(runs) or in_the_network,
         )
 
     def _advise(self) -> tuple[str, Point | None, str]:

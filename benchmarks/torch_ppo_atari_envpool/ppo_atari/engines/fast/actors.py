@@ -44,7 +44,7 @@ class CpuActor(Actor):
         self._store = store
         self.observe(0, pool.frames)
         # With --compile, this compiles the network now, before anything is timed.
-        prepared(self.infer, example=(), changed=(), config=spec.config)
+        prepared(self.infer, example=(), changed=(), spec=spec)
 
     def observe(self, step: int, frames: Frames) -> None:
         self._store.put(step, self._envs, frames)
@@ -72,7 +72,7 @@ class DeviceActor(Actor):
         self._outputs = pinned_buffer((envs, spaces.actions + 1), torch.float32)
         self._outputs_array = self._outputs.numpy()
         self._launch = prepared(
-            self._launch_kernels, example=(), changed=(), config=spec.config, priority=URGENT
+            self._launch_kernels, example=(), changed=(), spec=spec, priority=URGENT
         )
         torch.accelerator.synchronize(spec.device)  # Preparing it has used the pinned buffers.
 

@@ -1,15 +1,17 @@
 """How the fast engine divides its work. It follows the CPU budget and the flags, not timing."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from ppo_atari.config import ResolvedConfig
+from ppo_atari.definitions.shipped import is_shipped
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.hand_written import has_hand_written_derivative
+from ppo_atari.engines.fast.workers import even_slices
+from ppo_atari.networks.base import constructor_of
 from ppo_atari.networks.models import NatureCnn
 from ppo_atari.runtime.device import is_accelerator
 
 MAX_WORKERS = 8  # Each needs the GIL between kernels, and a gradient buffer of its own.
-MAX_POOLS = 8
+MAX_POOLS = 4  # On an H100 with 16 CPUs, 8 and 16 pools were slower.
 
 
 class Arrangement(NamedTuple):
@@ -17,9 +19,8 @@ class Arrangement(NamedTuple):
     learner_workers: int
     kernel_threads: int
     """The threads that each worker's kernels use."""
-    pools: int
-    pool_threads: int
-    """Emulator threads in each pool, if it has that many envs."""
+    pool_threads: list[int]
+    """The emulator threads of each pool, if it has that many envs."""
 
 
 def arrange(spec: EngineSpec) -> Arrangement:
@@ -27,36 +28,40 @@ def arrange(spec: EngineSpec) -> Arrangement:
     config = spec.config
     budget = spec.cpu_budget
     if is_accelerator(spec.device):
-        # The CPUs emulate. Any pool may use them all while the others wait for actions.
-        pools = pools_for_an_accelerator(config, budget)
-        arrangement = Arrangement(
-            "autograd", learner_workers=1, kernel_threads=1, pools=pools, pool_threads=budget
-        )
-    elif any(spec.ranks.gather(config.compile)):  # All ranks need one layout of the gradient.
-        arrangement = Arrangement(
-            "autograd", learner_workers=1, kernel_threads=budget, pools=1, pool_threads=budget
-        )
-    else:
-        workers, threads = _split_budget(budget)
-        arrangement = Arrangement("pieces", workers, threads, pools=workers, pool_threads=threads)
-        if spec.architecture.is_shipped and spec.architecture.factory is NatureCnn:
-            arrangement = arrangement._replace(learner="tuned")
-    if spec.envs.fixed_count:
-        return arrangement._replace(pools=1)
-    if config.env_pools:
-        return arrangement._replace(pools=config.env_pools, pool_threads=budget)
-    return arrangement._replace(pools=min(arrangement.pools, config.num_envs))
+        return Arrangement("autograd", 1, 1, _pool_threads(spec, _pools_for_an_accelerator(spec)))
+    if any(spec.ranks.gather(config.compile)):  # All ranks need one layout of the gradient.
+        return Arrangement("autograd", 1, budget, _pool_threads(spec, pools=1))
+
+    workers, threads = _split_budget(budget)
+    if config.env_pools or spec.envs.fixed_count:
+        pool_threads = _pool_threads(spec, workers)
+    else:  # Each worker plays a pool, on its own share of the budget.
+        pool_threads = [threads] * min(workers, config.num_envs)
+    is_tuned = spec.architecture.is_shipped and spec.architecture.factory is NatureCnn
+    return Arrangement("tuned" if is_tuned else "pieces", workers, threads, pool_threads)
 
 
-def pools_for_an_accelerator(config: ResolvedConfig, budget: int) -> int:
+def _pools_for_an_accelerator(spec: EngineSpec) -> int:
     """More pools keep the CPUs busier, until Python cannot serve each once in a step of all envs.
 
     That step lasts as long as one CPU takes for its share of the envs. Serving a pool costs the
-    host up to one env step's time, and less than half of that with a graph.
+    host up to one env step's time, and half of the host's time is left to spare.
     """
-    envs_per_cpu = config.num_envs // budget
-    servable = envs_per_cpu if config.cudagraphs else envs_per_cpu // 2
-    return max(2, min(servable, budget, MAX_POOLS))
+    envs_per_cpu = spec.config.num_envs // spec.cpu_budget
+    return max(2, min(envs_per_cpu // 2, spec.cpu_budget, MAX_POOLS))
+
+
+def _pool_threads(spec: EngineSpec, pools: int) -> list[int]:
+    """Return the threads of so many pools, or of as many as the flags and the envs allow."""
+    budget = spec.cpu_budget
+    pools = (
+        1 if spec.envs.fixed_count else min(spec.config.env_pools or pools, spec.config.num_envs)
+    )
+    if spec.has_spare_cpus:
+        # Only the count of threads keeps the emulators within the budget.
+        return [share.stop - share.start for share in even_slices(budget, min(pools, budget))]
+    # The CPU mask does that, so any pool may use every CPU while the others wait for actions.
+    return [budget] * pools
 
 
 def _split_budget(cpus: int) -> tuple[int, int]:
@@ -71,11 +76,14 @@ def _split_budget(cpus: int) -> tuple[int, int]:
     return workers, cpus // workers
 
 
-def definitions_written_by_hand(spec: EngineSpec, arrangement: Arrangement) -> list[type]:
-    """Return the classes in whose place the engine runs code of its own."""
-    definitions: list[type] = [type(spec.algorithm.optimiser)]
-    if has_hand_written_derivative(spec.algorithm):
+def frozen_definitions(spec: EngineSpec, arrangement: Arrangement) -> list[Any]:
+    """Return the shipped classes whose Python the engine will not run.
+
+    Hand-written code runs in their place, or a graph replays the kernels that they launched.
+    """
+    definitions: list[object] = [type(spec.algorithm.optimiser)]
+    if has_hand_written_derivative(spec.algorithm) or spec.uses_graphs:
         definitions.append(type(spec.algorithm))
-    if arrangement.learner == "tuned":
-        definitions.append(NatureCnn)
-    return definitions
+    if arrangement.learner == "tuned" or spec.uses_graphs:
+        definitions.append(constructor_of(spec.architecture.factory))
+    return [definition for definition in definitions if is_shipped(definition)]

@@ -24,7 +24,7 @@ from ppo_atari.engines.base import (
     Snapshot,
     rollout_bytes,
 )
-from ppo_atari.engines.fast.arrangement import Arrangement, arrange, definitions_written_by_hand
+from ppo_atari.engines.fast.arrangement import Arrangement, arrange, frozen_definitions
 from ppo_atari.engines.fast.learner import AutogradLearner, Learner, PieceLearner
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
 from ppo_atari.engines.fast.rollout import Rollout
@@ -51,16 +51,14 @@ class FastEngine(Engine):
         super().__init__(spec)
         module = spec.architecture.initial(spec.config.seed)
         arrangement = arrange(spec)
-        self._written_by_hand = definitions_written_by_hand(spec, arrangement)
+        self._frozen_definitions = frozen_definitions(spec, arrangement)
         keep_freed_memory()
         torch.set_num_threads(arrangement.kernel_threads)
         self.torch_threads = arrangement.learner_workers * arrangement.kernel_threads
         self._open_pools(spec, arrangement)
-        rollout_workers = arrangement.pools
-        if is_accelerator(
-            spec.device
-        ):  # One more serves the pools, while the others wait for them.
-            rollout_workers += 1
+        rollout_workers = len(self.pools)
+        if is_accelerator(spec.device):
+            rollout_workers += 1  # One more serves the pools, while the others wait for them.
         self._workers = Workers(max(arrangement.learner_workers, rollout_workers))
         try:
             self._build(spec, module, arrangement)
@@ -163,8 +161,8 @@ class FastEngine(Engine):
         return torch.cat(history)
 
     def _check_for_new_patches(self) -> None:
-        """A callback can patch a definition after its hand-written version has been chosen."""
-        for definition in self._written_by_hand:
+        """A callback can patch a definition after its hand-written version or graph was made."""
+        for definition in self._frozen_definitions:
             if not is_shipped(definition):
                 raise RunFailed(
                     f"{definition.__name__} was patched during the run, and the fast engine would "
@@ -178,10 +176,11 @@ class FastEngine(Engine):
     def _open_pools(self, spec: EngineSpec, arrangement: Arrangement) -> None:
         self.pools = []
         self.env_threads = 0
-        for envs in even_slices(spec.config.num_envs, arrangement.pools):
+        shares = even_slices(spec.config.num_envs, len(arrangement.pool_threads))
+        for envs, most_threads in zip(shares, arrangement.pool_threads, strict=True):
             self.ranks.check()
             seeds = spec.env_seeds[envs]
-            threads = min(arrangement.pool_threads, len(seeds))
+            threads = min(most_threads, len(seeds))
             self.pools.append(spec.envs.open(envs, seeds, threads))
             self.env_threads += threads
 

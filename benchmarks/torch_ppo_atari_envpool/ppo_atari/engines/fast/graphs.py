@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo_atari.config import RunConfig
+from ppo_atari.engines.base import EngineSpec
 from ppo_atari.errors import RunFailed
 
 T = TypeVar("T")
@@ -30,22 +31,22 @@ def prepared(
     step: InPlaceStep,
     example: Sequence[Tensor],
     changed: Sequence[Tensor],
-    config: RunConfig,
+    spec: EngineSpec,
     priority: int = 0,
 ) -> InPlaceStep:
-    """Return the step, already compiled and captured if the config asks for that.
+    """Return the step, already compiled and captured if the run does that.
 
     Preparing runs it on `example`. The tensors in `changed` are restored afterwards.
 
     Graphs that run at once need two priorities, or they could share a stream's cuBLAS workspace.
     """
-    if not (config.compile or config.cudagraphs):
+    if not (spec.config.compile or spec.uses_graphs):
         return step
     saved = [tensor.clone() for tensor in changed]
-    if config.compile:
+    if spec.config.compile:
         with _explained_compiler_errors():
             step(*example)
-    if config.cudagraphs:
+    if spec.uses_graphs:
         step = _Captured(step, example, priority)
     for tensor, before in zip(changed, saved, strict=True):
         tensor.copy_(before)
@@ -93,8 +94,14 @@ class _Captured:
         # This synchronises the device first. NCCL's watchdog thread queries events, which a global
         # capture would forbid.
         capture = torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local")
-        with _no_garbage_collection(), capture:
-            step(*self._inputs)
+        try:
+            with _no_garbage_collection(), capture:
+                step(*self._inputs)
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise RunFailed(
+                f"a step could not be captured as a CUDA graph ({cause}): give --no-cudagraphs"
+            ) from error
 
     def __call__(self, *inputs: Tensor) -> None:
         for fixed, given in zip(self._inputs, inputs, strict=True):

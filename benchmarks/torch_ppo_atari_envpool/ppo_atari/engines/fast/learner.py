@@ -113,11 +113,11 @@ class AutogradLearner(Learner):
         samples = torch.zeros(spec.algorithm.minibatch_rows, dtype=torch.int64, device=spec.device)
         targets = torch.zeros((len(samples), columns), device=spec.device)
         self._differentiate = prepared(
-            self._fill_gradient, example=(samples, targets), changed=(), config=config
+            self._fill_gradient, example=(samples, targets), changed=(), spec=spec
         )
         optimise = compiled_if_asked(self._apply_gradient, config)
         self._optimise = prepared(
-            optimise, example=(), changed=self.optimiser.changed_by_a_step, config=config
+            optimise, example=(), changed=self.optimiser.changed_by_a_step, spec=spec
         )
 
     def step(self, samples: Tensor, targets: Tensor) -> Tensor:
