@@ -72,7 +72,7 @@ def test_a_pools_step_is_one_wait_and_an_update_reads_once(simulator, how):
     flags = GAME | SIMULATED | how | {"update_epochs": 2}
     rollout, update = simulator(scenarios.traffic_of_an_iteration, flags)
     pool_steps = 2 * (GAME["num_steps"] + 1)
-    if how:
+    if how == CAPTURED:
         assert rollout == {"replays": pool_steps, "waits": pool_steps}
         assert update["replays"] == 2 * 2 * GAME["num_minibatches"]
     assert rollout["waits"] == pool_steps
