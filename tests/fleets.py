@@ -35,6 +35,8 @@ HEALTHY = {
     "earlier_uncorrected_ecc_errors": 0,
 }
 CONTENDED = {"cpus_used_by_others": 9, "contended": True, "throttled_share": 0}
+
+CHECKED = {"passed": True, "checked": ["before", "after"], "errors": {}, "tolerances": {}}
 WRONG_RESULTS = {
     "self_check": {"passed": False, "checked": ["before"], "errors": {}, "tolerances": {}},
     "status": "failed",
@@ -91,6 +93,8 @@ def process(
         "flop_per_step": 217_000_000,
         "limit": {"steps_per_second": 50_000, "emulator_steps_per_second": 52_000, "gflops": 4e5},
         "gpus": [HEALTHY | {"uuid": f"GPU-{host}-{device}"} | (gpu or {})],
+        "self_check": CHECKED,
+        "variables": {},
         "status": "ok",
     }
     for key, value in changes.items():

@@ -6,6 +6,7 @@ import os
 import pkgutil
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -107,7 +108,8 @@ class Trainee:
         self.seeds = Seeds(self.config.seed, self.config.num_envs, stream)
         self.actions = envs.spaces.actions
         place = torch.device(on), cpus, ranks or Ranks()
-        self.engine = build_engine(EngineSpec(self.config, envs, self.seeds.games(), *place))
+        spec = EngineSpec(self.config, envs, self.seeds.games(), *place)
+        self.engine = build_engine(replace(spec, uses_graphs=bool(self.config.cudagraphs)))
 
     def collect(self, number=1):
         noise = self.seeds.action_noise(number, self.config.num_steps, self.actions)

@@ -166,7 +166,7 @@ def test_a_stored_runs_workload_is_repeated_in_fresh_processes(run):
     assert len(strict(run("report", folder, "--json").out)["repeats"]["rates"]) == 2
     table = said.partition("\nwhat differs")[2].partition("\n\n")[0]
     differing = [line.split()[0] for line in table.splitlines()[1:]]
-    assert differing == ["launcher", "torch"]
+    assert differing == ["torch", "launcher"]
     assert "DIFFERENT WORKLOADS" not in said
     assert len(list(folder.glob(f"{NAME}-like.R[01]/D0/model.pt"))) == 2
 

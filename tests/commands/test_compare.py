@@ -146,7 +146,9 @@ def share_called_different(correlation, count, gain, pairs=1500):
     return np.mean(
         [
             abs(math.log(sum(b) / sum(a)))
-            > math.log(uncertainty.margin(*map(uncertainty.error_of_mean, (a, b))))
+            > math.log(
+                uncertainty.margin(uncertainty.combined(*map(uncertainty.error_of_mean, (a, b))))
+            )
             for a, b in series
         ]
     )
@@ -292,7 +294,7 @@ def test_a_leader_is_named_only_if_it_beats_every_rival(run):
     for repeat, speed in enumerate((0.98, 1.0, 1.02)):
         node("c", 1, speed, noise=0, repeat=repeat)
     answer = run("compare", "fleet/a", "fleet/b", "fleet/c").out
-    assert answer.startswith("single: A (a) and C (c) are level")
+    assert answer.startswith("single: We cannot tell A (a) and C (c) apart")
 
 
 @pytest.mark.parametrize("lost", ["a log", "a repeat's logs", "the slow rates"])

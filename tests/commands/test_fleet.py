@@ -131,7 +131,6 @@ def test_a_host_has_one_vote_however_often_it_ran(fleet):
     [
         ({"machine": {"memory_bytes": 10**10}}, "other_hardware"),
         ({"machine": {"cpu": "another"}}, "other_hardware"),
-        ({"machine": {"kernel": "another"}}, "other_software"),
         ({"gpu": {"power_limit_watts": 350}}, "other_hardware"),
         ({"gpu": {"memory_clock_mhz": 2000}}, "other_hardware"),
         ({"odd": {1: {"gpu": {"pcie_width": 8}}}}, "other_hardware"),
@@ -151,7 +150,8 @@ def test_whatever_is_recorded_is_held_to_the_fleets_and_to_a_baselines(fleet, fa
     assert kinds(fleet()) == {"odd": {kind}}
     for number in (1, 2, 3):
         shutil.rmtree(f"fleet/node0{number}")
-    assert kinds(fleet("--baseline", "b.json")) == {"odd": {kind}}
+    not_recorded = {"unchecked"} if kind == "health_unread" else set()
+    assert kinds(fleet("--baseline", "b.json")) == {"odd": {kind} | not_recorded}
 
 
 def test_under_three_nodes_are_no_yardstick_and_more_only_agree(run, fleet):
@@ -196,9 +196,7 @@ def test_a_baseline_holds_a_later_fleet_or_one_node_and_can_be_edited(fleet):
     fleet("--save-baseline", "b.json", status=0)
     shutil.rmtree("fleet")
     node("later", gpus=7, speed=0.85, versions={"torch": "3"})
-    assert kinds(fleet("--baseline", "b.json")) == {
-        "later": {"slow", "missing_device", "other_software"}
-    }
+    assert kinds(fleet("--baseline", "b.json")) == {"later": {"slow", "missing_device"}}
     edited = {"name": "single", "rate": 0.85 * RATE, "flags": SMALL}
     Path("b.json").write_text(json.dumps({"schema": 1, "_note": "", "workloads": [edited]}))
     fleet("--baseline", "b.json", status=0)
@@ -258,12 +256,12 @@ def test_a_second_workload_that_half_of_the_hosts_lack_is_judged(fleet):
 def test_every_note_reaches_every_form_and_an_earlier_output_is_replaced(run):
     nodes(3, gpus=1)
     node("node01", gpus=1, run="a try", name=f"{NAME}-impala")
-    stored = {"name": NAME, "rate": RATE, "flags": SMALL, "software": {"Torch": "2"}}
+    stored = {"name": NAME, "rate": RATE, "flags": SMALL, "measured_with": {"torch": "2"}}
     Path("b.json").write_text(json.dumps({"schema": 1, "workloads": [stored]}))
     command = ["fleet", "fleet", "--baseline=b.json", "--csv=a.csv", "--html=a.html"]
     forms = [run(*command).out, run(*command, "--json").out]
     for text in (*forms, Path("a.csv").read_text(), Path("a.html").read_text()):
-        assert "recorded Torch" in text
+        assert "torch from 2 to 2.13.0" in text
         assert "impala ran on node01, and is not required" in text
 
 

@@ -11,11 +11,11 @@ import torch
 
 import ppo_atari
 import scenarios
+from ppo_atari import Refused
 from ppo_atari.algorithms import ALGORITHMS, ppo
 from ppo_atari.algorithms.optimisers import Adam, PlainOptimiser
 from ppo_atari.algorithms.ppo import Ppo, PpoTargets
 from ppo_atari.engines.fast.tuned_learner import TunedLearner
-from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks.models import NatureCnn, heads_in_float32
 from scenarios import TOY
@@ -172,16 +172,13 @@ def train_into_out(**flags):
     return ppo_atari.train(config, envs=cues(2))
 
 
-def test_rates_of_edited_and_shipped_code_are_kept_apart():
-    train_into_out(num_iterations=2)
+def test_a_run_is_not_continued_with_other_code():
     with EDITS["the opposite gain"]():
-        edited = train_into_out(num_iterations=5)
-    assert (edited.rates, [earlier["rates"] for earlier in edited.earlier_rates]) == (3, [2])
-
-    shipped = train_into_out(num_iterations=6)
-    assert (shipped.rates, shipped.workload_changes) == (1, {})
-    edits = [earlier["conditions"].get("definitions") for earlier in shipped.earlier_rates]
-    assert edits == [None, "Ppo patched at Ppo.losses"]
+        train_into_out(num_iterations=2)
+    with pytest.raises(Refused, match=r"has the shipped code.*had Ppo patched at Ppo\.losses"):
+        train_into_out(num_iterations=3)
+    with EDITS["the opposite gain"]():
+        assert train_into_out(num_iterations=3).rates == 3
 
 
 def test_a_finished_run_does_not_stand_for_other_code():

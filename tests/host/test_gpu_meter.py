@@ -50,9 +50,7 @@ def test_without_the_energy_counter_the_power_is_sampled():
     assert metered(unsupported=["TotalEnergy"])[0] == 200
 
 
-@pytest.mark.parametrize(
-    "missing", [{"unsupported": [""]}, {"lacks": [""]}, {"uuid": "2"}], ids=str
-)
+@pytest.mark.parametrize("missing", [{"unsupported": [""]}, {"lacks": [""]}], ids=str)
 def test_a_missing_sensor_is_no_error_and_no_zero(missing):
     watts, health = metered(**missing)
     health = replace(health, other_processes=None, processes_unread=None)
@@ -123,7 +121,11 @@ def test_a_run_records_its_energy_and_health(simulator, run, monkeypatch):
     for part in ("driver 580.65.06", "1,755 of 1,980 MHz", "power limit 700 W", "J a step"):
         assert part in said
     (only,) = strict(run("fleet", "out", "--min-rate=1", "--json", status=1).out)["nodes"]
-    assert {reason["kind"] for reason in only["reasons"]} == {"gpu_throttled", "too_few_rates"}
+    assert {reason["kind"] for reason in only["reasons"]} == {
+        "gpu_throttled",
+        "too_few_rates",
+        "unchecked",
+    }
 
 
 def test_new_ecc_errors_are_recorded_when_the_run_fails(simulator, run):
@@ -174,3 +176,24 @@ def test_another_process_on_the_gpu_is_contention(simulator, run, gpu, verdict, 
         warnings,
     )
     assert report["gpu_load"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("error", "is_unread"),
+    [
+        (pynvml.NVML_ERROR_NOT_SUPPORTED, False),
+        (pynvml.NVML_ERROR_NO_PERMISSION, False),
+        (pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, False),
+        (pynvml.NVML_ERROR_UNKNOWN, True),
+        (pynvml.NVML_ERROR_TIMEOUT, True),
+    ],
+)
+def test_only_some_errors_mean_a_missing_sensor(monkeypatch, error, is_unread):
+    monkeypatch.setattr(stand_in_nvml.Library, "nvmlDeviceGetPowerUsage", lambda *_: error, False)
+    assert bool(metered()[1].unread) == is_unread
+
+
+def test_a_gpu_that_nvml_does_not_know_is_unread_only_if_it_is_nvidias():
+    assert "Not Found" in metered("2")[1].unread
+    with stand_in_nvml.installed(), closing(Sensors("2", is_nvidias=False)) as sensors:
+        assert GpuMeter(sensors, "2").health() == GpuHealth("2")

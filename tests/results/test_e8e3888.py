@@ -16,8 +16,10 @@ def test_a_run_that_was_resumed_on_another_host_opens_and_goes_on(run):
     shutil.copytree(STORED / "resumed", "out")
     stored, kept = result_in("out"), lines_in("out")[:13]
     report = strict(run("report", "out", "--json").out)
-    assert report["earlier_rates"] == stored["earlier_rates"]
-    assert report["earlier_rates"][0]["conditions"]["hostname"] == "node01"
+    (earlier,), (as_stored,) = report["earlier_rates"], stored["earlier_rates"]
+    conditions, stored_conditions = earlier.pop("conditions"), as_stored.pop("conditions")
+    assert {name: conditions.get(name) for name in stored_conditions} == stored_conditions
+    assert earlier == as_stored
     assert report["machine"]["hostname"] == "node02"
 
     result = ppo_atari.train(ppo_atari.Config(resume=Path("out")), envs=cues(4))
@@ -35,7 +37,8 @@ def test_milabenchs_choice_of_each_gpu_is_not_taken_for_a_difference_in_software
     assert [device["of_yardstick"] for device in node["devices"]] == pytest.approx([1, 1], 1e-4)
 
 
-def test_a_folder_of_accept_gives_the_verdict_that_it_gave_then(run):
+def test_a_folder_of_accept_fails_the_same_node_and_its_runs_had_no_self_check(run):
     verdict = strict(run("fleet", STORED / "accept", "--json", status=1).out)
-    assert [node["verdict"] for node in verdict["nodes"]] == ["pass", "pass", "fail"]
+    assert [node["verdict"] for node in verdict["nodes"]] == [*["inconclusive"] * 2, "fail"]
+    assert {reason["kind"] for reason in verdict["nodes"][0]["reasons"]} == {"unchecked"}
     assert verdict["failing_hosts"] == "node03"

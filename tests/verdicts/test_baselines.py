@@ -115,7 +115,7 @@ def test_what_no_vendor_would_accept_as_a_failure_is_a_note(run, trouble, note):
         ({"gpu": {"corrected_ecc_errors": 1001}}, "hardware_error"),
         ({"contention": CONTENDED, "speed": 0.8}, "contended"),
         ({"machine": {"memory_bytes": 47 * 2**35}}, "other_hardware"),
-        ({"workload_changes": {"definitions": ["shipped", "Ppo edited"]}}, "other_software"),
+        ({"workload_changes": {"definitions": ["shipped", "Ppo edited"]}}, "other_workload"),
     ],
 )
 def test_beyond_their_limits_they_count(fleet, trouble, kind):

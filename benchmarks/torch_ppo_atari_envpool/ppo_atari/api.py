@@ -14,7 +14,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.host.binding import unbound
 from ppo_atari.results.evaluation import Evaluation
 from ppo_atari.results.progress import Iteration
-from ppo_atari.results.records import Result, StoredResult
+from ppo_atari.results.records import Result
 from ppo_atari.runtime.launcher import read_launcher
 from ppo_atari.runtime.siblings import Process
 
@@ -125,7 +125,6 @@ def _train(
             if launcher.rank > 0:
                 return folder.finished.exported(None)
             _refuse_other_envs_or_network(folder, custom_envs, network)
-            _refuse_other_code(folder, folder.finished)
             return folder.finished.exported(folder.path)
         with start_training(folder, Process(launcher), custom_envs, network) as run:
             for iteration in run:
@@ -146,21 +145,6 @@ def _refuse_other_envs_or_network(
     objection = folder.objection_to(envs, architecture)
     if objection:
         raise Refused(objection)
-
-
-def _refuse_other_code(folder: "OpenRun", result: StoredResult) -> None:
-    """Keep a finished run's result from standing for edits that it never had, or the reverse."""
-    from ppo_atari.training.planning import find_edits
-
-    resources = result.resources
-    # The stored flags have all their counts, so the hardware decides nothing here.
-    config = folder.config.resolved(resources.cpu_budget, False, resources.world_size)
-    edits = ", ".join(find_edits(config)) or None
-    if edits != result.edits:
-        raise Refused(
-            f"this call has {edits or 'the shipped code'}, and the finished run in {folder.path} "
-            f"had {result.edits or 'the shipped code'}: use the same code, or another output_dir"
-        )
 
 
 def _for_custom_envs(config: Config, envs: "VectorEnv[Any, Any, Any]") -> Config:

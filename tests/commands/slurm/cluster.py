@@ -67,6 +67,8 @@ def _settings(folder, ports):
     lines.append("PartitionName=new Nodes=ALL Default=YES")
     lines.append("PartitionName=short Nodes=ALL MaxTime=10")
     lines.append("PartitionName=closed Nodes=ALL State=DOWN")
+    lines.append("PartitionName=part Nodes=node01")
+    lines.append("PartitionName=empty")
     lines.append("PartitionName=urgent Nodes=ALL PriorityTier=9")
     return "\n".join([*lines, ""])
 

@@ -180,6 +180,7 @@ class _WithPython:
 
     def __call__(self):
         sys.executable = self.path
+        jobs.SECONDS_UNTIL_STUCK = 0
 
 
 def start(fork, command):
@@ -244,7 +245,10 @@ def test_a_preempted_job_runs_once_more_and_a_lost_node_fails(slurm, accept, for
 @pytest.mark.parametrize(
     ("last_line", "verdict"),
     [
-        ("*** JOB 7 ON node01 CANCELLED AT 2026-06-01T12:00:00 DUE TO TIME LIMIT ***", "fail"),
+        (
+            "*** JOB 7 ON node01 CANCELLED AT 2026-06-01T12:00:00 DUE TO TIME LIMIT ***",
+            "inconclusive",
+        ),
         (
             "*** JOB 7 ON node01 CANCELLED AT 2026-06-01T12:00:00 DUE TO PREEMPTION ***",
             "inconclusive",
@@ -287,7 +291,7 @@ def test_a_folder_of_release_0_1_0_is_continued(slurm, accept, run):
     (stored,) = json.loads(Path("acceptance/accept.json").read_text())["commands"]
     command = accept("node03", *stored[1:], **{"node03.2": "crashes"})
     said = run(*command, "--min-rate=1600", "--since=2026-01-01", status=1).out
-    assert kinds(said) == {"node03": {"failed"}}
+    assert kinds(said) == {"node01": {"unchecked"}, "node02": {"unchecked"}, "node03": {"failed"}}
     assert nodes_in(said)["node03"]["earlier_failures"][0]["kind"] == "slow"
     assert list(nodes_in(said)) == ["node01", "node02", "node03"]
 
@@ -325,3 +329,95 @@ def test_bad_input_is_refused_before_any_job(slurm, refused, more, cause):
 def test_without_slurm_it_says_what_to_use(refused, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert "`ppo-atari bench` on each node" in refused("accept", "--hosts=node01")
+
+
+def test_each_workload_keeps_its_floor_and_a_later_call_hides_no_failure(
+    slurm, accept, run, refused
+):
+    run(*accept("node01", "--select=fixed", "--min-rate=25000"), status=1)
+    place = {"folder": "staged", "run": "node01.2.1", "day": (time.time() - fleets.JUNE_1) / 86_400}
+    shutil.rmtree("fleet")
+    fleets.node("node01", gpus=1, name=f"{fleets.NAME}-resnet", **place)
+    command = ["accept", "--hosts=node01", "--workloads=resnet", "--select=resnet", "--json"]
+    assert "would also loosen the terms of fixed" in refused(*command, "--tolerance=0.5")
+    said = run(*command, "--min-rate=7000", status=1).out
+    assert [baseline["min_rate"] for baseline in strict(said)["yardsticks"]] == [25000, 7000]
+    assert kinds(said) == kinds(run("fleet", "acceptance", "--json", status=1).out)
+    assert kinds(said) == {"node01": {"slow"}}
+    run("fleet", "acceptance", "--select=resnet")
+
+
+def test_a_node_that_was_drained_is_measured_when_the_call_is_picked_up(slurm, accept, fork, run):
+    slurm.set_state("node02", "drain")
+    command = accept("node[01-02]", FLOOR, **{"node01.1": "waits"})
+    child = start(fork, command)
+    child.until(lambda: "NODE_DOWN" in Path("acceptance/accept.json").read_text())
+    child.signal(signal.SIGINT)
+    assert child.wait() == 130
+    slurm.clear()
+    slurm.restore()
+    assert kinds(run(*command).out) == {}
+    assert "node02.2" in jobs_that_ran()
+
+
+def test_a_node_outside_the_partition_is_inconclusive_in_sbatchs_words(slurm, accept, run):
+    said = run(*accept("node[01-02]", FLOOR, "--sbatch=--partition=part"), status=1).out
+    assert kinds(said) == {"node02": {"interrupted"}}
+    (reason,) = nodes_in(said)["node02"]["reasons"]
+    assert "Requested node configuration is not available" in reason["text"]
+
+
+@pytest.mark.parametrize("job", ["waits", "runs"])
+def test_a_reservation_that_ends_is_no_fault_of_the_node(slurm, accept, fork, job):
+    slurm.reserve("delivery", "node01")
+    if job == "waits":
+        blocker = ["--reservation=delivery", "--exclusive", "--output=/dev/null"]
+        slurm("sbatch", *blocker, "--wrap=sleep 999")
+    command = accept("node01", FLOOR, "--sbatch=--reservation=delivery", **{"node01.1": "waits"})
+    child = fork(*command, first=_WithPython(sys.executable))
+    slurm.until(lambda: len(slurm.jobs("pending,running")) == (2 if job == "waits" else 1))
+    slurm.until(lambda: slurm.jobs("running"))
+    slurm("scontrol", "update", "ReservationName=delivery", "EndTime=now+1")
+    assert child.wait() == 1
+    assert kinds(child.output) == {"node01": {"interrupted"}}
+    first = strict(Path("acceptance/accept.json").read_text())["jobs"]["node01.1"]
+    assert ("RESV_DEL_HOLD" if job == "waits" else "of its 2:00:00") in first["reason"]
+
+
+@pytest.mark.parametrize(
+    ("used", "limit", "is_whole"),
+    [
+        ("2:00:09", "2:00:00", True),
+        ("1:27", "1:00", True),
+        ("0:27", "2:00:00", False),
+        ("23:00:00", "1-00:00:00", False),
+        ("5:00", "UNLIMITED", False),
+    ],
+)
+def test_a_time_out_counts_only_if_the_job_had_its_whole_limit(used, limit, is_whole):
+    assert Job("1", "TIMEOUT", "TimeLimit", "n1", used, limit).had_all_its_time == is_whole
+
+
+def test_a_state_that_we_do_not_know_is_not_waited_on():
+    assert Job("1", "A_NEW_STATE", "None").is_stuck(Node("idle", "none"))
+
+
+def test_a_reason_of_two_lines_and_an_empty_partition_are_read(slurm, accept, run):
+    slurm("scontrol", "update", "NodeName=node04", "State=drain", "Reason=a fan\nand | a cable")
+    Path("hosts.txt").write_text(slurm("sinfo", "--partition=part,empty"))
+    assert "n/a" in Path("hosts.txt").read_text()
+    assert list(nodes_in(run(*accept("hosts.txt", FLOOR)).out)) == ["node01"]
+    assert "(a fan and | a cable)" in run(*accept("node04"), status=1).out
+
+
+def test_a_retired_node_is_dropped_as_its_message_says(slurm, accept, run):
+    month_ago = (time.time() - fleets.JUNE_1) / 86_400 - 31
+    command = accept("node02", FLOOR)
+    shutil.rmtree("fleet/staged/node02.1.1")
+    place = {"folder": "staged", "run": "node02.1.1", "day": month_ago}
+    fleets.node("node02", gpus=1, name=f"{fleets.NAME}-fixed", **place)
+    run(*command)
+    said = run(*accept("node01", FLOOR), status=1).out
+    assert kinds(said) == {"node02": {"stale"}}
+    assert "If it is retired, give `accept` the other hosts and a new --base" in said
+    run(*accept("node01", FLOOR, "--base=new"))

@@ -16,7 +16,7 @@ from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.measurements import explanation
 from ppo_atari.measurements.milabench_columns import columns_of
-from ppo_atari.measurements.rows import describe_differences, grouped, label, readable
+from ppo_atari.measurements.rows import grouped
 from ppo_atari.measurements.uncertainty import LEVEL
 from ppo_atari.measurements.workload_names import QUESTIONS, short_name
 from ppo_atari.output.document import (
@@ -31,15 +31,18 @@ from ppo_atari.output.document import (
     Text,
 )
 from ppo_atari.output.writing import Outputs
+from ppo_atari.results.facts import describe_differences, label, readable
 from ppo_atari.util.text import figure, listed
 from ppo_atari.verdicts import noise
 from ppo_atari.verdicts.comparison import (
     LEAST_LEAD,
+    LEVEL_WITHIN,
     Comparison,
+    Ranking,
     Side,
     assess_one_machine,
     differences_between,
-    leaders,
+    rank,
     workload_differences,
 )
 from ppo_atari.verdicts.policy import Finding, Kind, Verdict, deciding_finding, failures, verdict_of
@@ -52,8 +55,9 @@ _COLUMNS = (
     "differences",
 )
 _FOOTNOTES = (
-    f"Intervals are at {LEVEL:.0%}. A lead under {LEAST_LEAD - 1:.0%}, or within the noise, counts "
-    "as level. Joules are the GPUs' own, and leave out the CPUs'.",
+    f"Intervals are at {LEVEL:.0%}. A lead must be beyond the noise, and over "
+    f"{LEAST_LEAD - 1:.0%}. Machines are level if the interval of their ratio lies within "
+    f"{LEVEL_WITHIN - 1:.0%}. Joules are the GPUs' own, and leave out the CPUs'.",
     "The rates with other CPUs are estimates from the run's phases. `ppo-atari sweep` measures "
     "them.",
 )
@@ -229,33 +233,49 @@ def _answer(group: Group) -> str:
     return " ".join(filter(None, [*sentences, _other_engines(group)]))
 
 
+def _standing(ranking: Ranking, praise: str, respect: str) -> str:
+    """Say who leads, or that several are level in this respect, or that we cannot tell."""
+    names = _named(ranking.leaders)
+    if len(ranking.leaders) == 1:
+        return f"{names} {praise}"
+    if ranking.are_level:
+        return f"{names} are level{respect}"
+    return f"We cannot tell {names} apart{respect}"
+
+
 def _fastest(group: Group) -> Iterator[str]:
     rates = [side.measured.rate_per_node or 0 for side in group]
     best, second = sorted(rates, reverse=True)[:2]
-    fastest = leaders(group, rates)
+    nodes = rank(group, rates)
+    standing = _standing(nodes, "is the fastest", "")
     rate = f"{best:,.0f} steps/s for the node"
-    if len(fastest) > 1:
-        yield f"{_named(fastest)} are level, at about {rate}."
+    if len(nodes.leaders) == 1:
+        yield f"{standing}, at {rate}: {best / second:.2f} times the next."
+    elif nodes.are_level:
+        yield f"{standing}, at about {rate}."
     else:
-        yield f"{_named(fastest)} is the fastest, at {rate}: {best / second:.2f} times the next."
-    fastest_gpus = leaders(group, [side.measured.rate_per_gpu or 0 for side in group])
-    if set(fastest_gpus) != set(fastest) and len({side.measured.gpus for side in group}) > 1:
-        verb = "are level" if len(fastest_gpus) > 1 else "leads"
-        yield f"For each {_unit(group)}, {_named(fastest_gpus)} {verb}."
+        yield f"{standing}: the best gave {rate}, but the runs are too noisy. Add repeats."
+
+    gpus = rank(group, [side.measured.rate_per_gpu or 0 for side in group])
+    if gpus != nodes and len({side.measured.gpus for side in group}) > 1:
+        each = f" for each {_unit(group)}"
+        yield f"{_standing(gpus, f'leads{each}', each)}."
+    # A mean can hide one slow GPU, for which --fail-below would fail the machine.
+    if len(group) == 2 and gpus.leaders != [group[0]]:
+        slow_gpu = Comparison(*group).slow_gpu
+        if slow_gpu:
+            yield f"But B's device {slow_gpu.device} is slower than its match in A."
 
 
 def _cheapest(group: Group) -> Iterator[str]:
     figures = [_figures(side) for side in group]
     rates_per_price = [machine["rate_per_price"] for machine in figures]
     if all(rates_per_price):
-        best = leaders(group, rates_per_price)
-        praise = "gives the most for its price" if len(best) == 1 else "are level for their price"
-        yield f"{_named(best)} {praise}."
+        ranking = rank(group, rates_per_price)
+        yield f"{_standing(ranking, 'gives the most for its price', ' for their price')}."
     if all(machine["joules_per_step"] for machine in figures):
-        steps_per_joule = [1 / machine["joules_per_step"] for machine in figures]
-        best = leaders(group, steps_per_joule)
-        praise = "uses the least energy" if len(best) == 1 else "use about the same energy"
-        yield f"{_named(best)} {praise} for a step."
+        ranking = rank(group, [1 / machine["joules_per_step"] for machine in figures])
+        yield f"{_standing(ranking, 'uses the least energy for a step', ' in energy')}."
 
 
 def _figures(side: Side) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from ppo_atari.measurements.aggregate import LAST_GAMES, aggregate
 from ppo_atari.measurements.loading import is_a_run, load_run
 from ppo_atari.measurements.milabench_columns import columns_of
 from ppo_atari.measurements.rows import Measurement, grouped
-from ppo_atari.measurements.uncertainty import LEVEL, running_mean
+from ppo_atari.measurements.uncertainty import LEVEL, margin, running_mean
 from ppo_atari.measurements.workload_names import TRAIN, short_name
 from ppo_atari.output.document import (
     Block,
@@ -103,6 +103,9 @@ def warning_notes(assessment: Assessment, where: str = "") -> list[Note]:
             notes.append(Note(f"Note{where}: {message}."))
         else:
             notes.append(Note(f"Warning{where}: {message}.", finding.verdict))
+    for attempt in assessment.history.set_aside:
+        text = f"{attempt.folder} is newer, but its workload was changed, so it does not count"
+        notes.append(Note(f"Note{where}: {text}."))
     earlier = assessment.history.earlier
     if earlier:
         folders = ", ".join(str(attempt.folder) for attempt in earlier)
@@ -210,7 +213,7 @@ class Report:
         rates = self._measured.rates_of_repeats
         if len(rates) < 2:
             return None
-        mean, factor = fmean(rates), noise.margin(self._measured)
+        mean, factor = fmean(rates), margin(noise.standard_error(self._measured))
         interval = mean / factor, mean * factor
         return {"rates": rates, "mean": mean, "interval": interval, "confidence": LEVEL}
 
@@ -244,7 +247,7 @@ class Report:
             "workload": dict(first.workload.flags) if first.flags and first.workload else {},
             "engine": first.workload and first.workload.engine,
             "machine": first.result.machine,
-            "versions": first.software,
+            "versions": first.versions,
             "resources": first.result.resources if first.folder else {},
         }
 
@@ -323,7 +326,7 @@ class Report:
         latest_health = {gpu.uuid: gpu for row in self._rows for gpu in row.result.gpus}
         for gpu in latest_health.values():
             yield "GPU", _health(gpu)
-        versions = [f"{name} {number}" for name, number in self._first.software.items()]
+        versions = [f"{name} {number}" for name, number in self._first.versions.items()]
         yield "Versions", ", ".join(versions)
         yield "Slurm job", self._first.result.slurm_job or ""
 

@@ -115,8 +115,7 @@ def run(words: Sequence[str]) -> None:
 
 
 def _settings(row: Measurement) -> dict[str, Any]:
-    work = dict(row.workload.flags) if row.workload else {}
-    return row.experiment | {name: value for name, value in work.items() if name != "env_id"}
+    return {name: value for name, value in row.experiment.items() if name != "env_id"}
 
 
 def _env_id(row: Measurement) -> str:

@@ -19,13 +19,11 @@ from ppo_atari.algorithms.base import Algorithm, Losses, Targets, Trajectory
 from ppo_atari.algorithms.optimisers import OptimiserState
 from ppo_atari.config import ResolvedConfig, RunConfig
 from ppo_atari.config.config import BatchShape
-from ppo_atari.definitions.shipped import is_shipped
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Pool, Spaces
 from ppo_atari.errors import Diverged
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import Architecture, Costs, Weights
 from ppo_atari.networks.screening import MASKING_ADVICE
-from ppo_atari.runtime.device import is_nvidias
 from ppo_atari.runtime.ranks import Ranks
 
 _BOOKKEEPING_BYTES = 500  # For each sample: noise, outputs, targets and its places in minibatches.
@@ -45,6 +43,8 @@ class EngineSpec:
     """If it is None, the engine trains the network that the flags name."""
     has_spare_cpus: bool = False
     """Whether the process may run on more CPUs than its budget, as it may under a quota."""
+    uses_graphs: bool = False
+    """Whether the steps are replayed as CUDA graphs."""
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -57,22 +57,6 @@ class EngineSpec:
     @cached_property
     def algorithm(self) -> Algorithm[Any]:
         return ALGORITHMS[self.config.algorithm](self.config)
-
-    @cached_property
-    def uses_graphs(self) -> bool:
-        """Whether the steps are replayed as CUDA graphs.
-
-        A graph runs no Python, so unless the flag says otherwise, only shipped code is captured.
-        """
-        if self.config.cudagraphs is not None:
-            return self.config.cudagraphs
-        if self.config.engine != "fast" or not is_nvidias(self.device):
-            return False
-        return (
-            is_shipped(type(self.algorithm))
-            and is_shipped(type(self.algorithm.optimiser))
-            and self.architecture.is_shipped
-        )
 
 
 @dataclass(frozen=True)

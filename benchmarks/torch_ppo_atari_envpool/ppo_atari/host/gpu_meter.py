@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from ppo_atari.host.sensors import Sensors
@@ -25,6 +26,18 @@ class _Reading(NamedTuple):
     pcie_width: int | None
     temperature: int | None
     processes: int | None
+
+
+def settings_of(sensors: Sensors, uuid: str) -> GpuHealth:
+    """Return what does not depend on the GPU's work."""
+    return GpuHealth(
+        uuid=uuid,
+        driver=sensors.driver(),
+        max_clock_mhz=sensors.max_clock_mhz(),
+        power_limit_watts=sensors.power_limit_watts(),
+        ecc_enabled=sensors.ecc_enabled(),
+        max_pcie_width=sensors.max_pcie_width(),
+    )
 
 
 class GpuMeter:
@@ -80,25 +93,20 @@ class GpuMeter:
         corrected, uncorrected = sensors.ecc_errors()
         pending, failed = sensors.row_remaps()
         other_processes, processes_unread = self._other_processes()
-        return GpuHealth(
-            uuid=self._uuid,
-            driver=sensors.driver(),
+        return replace(
+            settings_of(sensors, self._uuid),
             clock_mhz=_median(reading.clock_mhz for reading in readings),
-            max_clock_mhz=sensors.max_clock_mhz(),
             memory_clock_mhz=_median(reading.memory_clock_mhz for reading in readings),
-            power_limit_watts=sensors.power_limit_watts(),
             throttled=(throttled_share or 0) > THROTTLED_ABOVE,
             throttled_share=throttled_share,
             throttle_reasons=sorted(set().union(*slowdowns)),
             corrected_ecc_errors=_increase(corrected_before, corrected),
             uncorrected_ecc_errors=_increase(uncorrected_before, uncorrected),
-            ecc_enabled=sensors.ecc_enabled(),
             earlier_uncorrected_ecc_errors=uncorrected_before,
             row_remap_pending=pending,
             row_remap_failed=failed,
             # An idle link may be narrowed to save power.
             pcie_width=_highest(reading.pcie_width for reading in readings),
-            max_pcie_width=sensors.max_pcie_width(),
             max_temperature=_highest(reading.temperature for reading in readings),
             mean_load=statistics.fmean(self._loads) if self._loads else None,
             other_processes=other_processes,

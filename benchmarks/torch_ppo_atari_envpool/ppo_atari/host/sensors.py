@@ -13,7 +13,13 @@ _SLOWDOWNS = {
 }
 
 
-# These tell of a sick GPU or driver. Any other error is a sensor that a healthy GPU can lack.
+# These mean that a sensor is missing. Any other error may tell of a sick GPU or driver.
+_MISSING = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+)
 _TROUBLES = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "a GPU of this node has fallen off the bus",
     pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
@@ -22,11 +28,11 @@ _TROUBLES = {
 
 
 class Sensors:
-    def __init__(self, uuid: str) -> None:
+    def __init__(self, uuid: str, is_nvidias: bool = True) -> None:
         """Find the GPU by its UUID, because NVML and CUDA number the GPUs differently."""
         self.trouble: str | None = None
         # nvmlInit returns None when it succeeds.
-        self._is_open = self._call("nvmlInit", default=False) is None
+        self._is_open = is_nvidias and self._call("nvmlInit", default=False) is None
         self._handle = self._find_handle(uuid) if self._is_open else None
 
     def close(self) -> None:
@@ -46,12 +52,12 @@ class Sensors:
 
     def processes(self) -> int | None:
         """Count the processes that compute on this GPU, idle or not. Ours is one of them."""
-        listed = self._read("ComputeRunningProcesses")
+        listed = self._read("ComputeRunningProcesses", is_vital=False)
         return len(listed) if listed else None
 
     def is_under_mps(self) -> bool:
         """Tell whether processes share this GPU through NVIDIA's Multi-Process Service."""
-        return bool(self._read("MPSComputeRunningProcesses"))
+        return bool(self._read("MPSComputeRunningProcesses", is_vital=False))
 
     def pcie_width(self) -> int | None:
         return self._read("CurrPcieLinkWidth")
@@ -108,30 +114,34 @@ class Sensors:
         )
 
     def _find_handle(self, uuid: str) -> Any:
+        # torch leaves out the prefix, so both are tried. The GPU's own error is the one to keep.
         bare_uuid = uuid.removeprefix("GPU-").removeprefix("MIG-")
-        for prefix in ("GPU-", "MIG-"):  # torch leaves out the prefix, so try both.
-            handle = self._call("nvmlDeviceGetHandleByUUID", prefix + bare_uuid)
-            if handle is not None:
-                return handle
-        return None
+        handle = self._call("nvmlDeviceGetHandleByUUID", f"MIG-{bare_uuid}", is_vital=False)
+        if handle is None:
+            handle = self._call("nvmlDeviceGetHandleByUUID", f"GPU-{bare_uuid}")
+        return handle
 
     def _ecc_errors(self, error_type: int) -> int | None:
         return self._read("TotalEccErrors", error_type, pynvml.NVML_VOLATILE_ECC)
 
-    def _read(self, name: str, *arguments: int) -> Any:
+    def _read(self, name: str, *arguments: int, is_vital: bool = True) -> Any:
         if self._handle is None:
             return None
-        return self._call(f"nvmlDeviceGet{name}", self._handle, *arguments)
+        return self._call(f"nvmlDeviceGet{name}", self._handle, *arguments, is_vital=is_vital)
 
-    def _call(self, name: str, *arguments: Any, default: Any = None) -> Any:
-        """Call an NVML function. Return `default` if it fails, or if pynvml lacks it."""
+    def _call(self, name: str, *arguments: Any, default: Any = None, is_vital: bool = True) -> Any:
+        """Call an NVML function. Return `default` if it fails, or if pynvml lacks it.
+
+        The first failure of a vital call is kept as the GPU's trouble.
+        """
         function = getattr(pynvml, name, None)
         if function is None:
             return default
         try:
             return function(*arguments)
         except pynvml.NVMLError as error:
-            self.trouble = self.trouble or _TROUBLES.get(error.value)
+            if is_vital and error.value not in _MISSING and not self.trouble:
+                self.trouble = _TROUBLES.get(error.value) or f"{name} answered '{error}'"
             return default
 
 

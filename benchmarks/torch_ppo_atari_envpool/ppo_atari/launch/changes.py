@@ -5,11 +5,9 @@ from typing import Any
 
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.flags import (
-    Affects,
     Role,
     TrainingFlags,
     default_values,
-    flags_marked,
     override,
 )
 from ppo_atari.definitions.shipped import as_workload_changes, source_edits
@@ -17,6 +15,8 @@ from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Refused
 from ppo_atari.launch.expressions import resolve_expressions
 from ppo_atari.launch.protocol import LauncherInfo, by_flag
+from ppo_atari.results import facts
+from ppo_atari.results.facts import Exemption
 from ppo_atari.runtime.launcher import read_launcher
 
 
@@ -32,11 +32,11 @@ def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
     if original["env_id"] != running["env_id"]:  # A game has several spellings.
         original["env_id"] = resolve_game(original["env_id"], quiet=True)
         running["env_id"] = resolve_game(running["env_id"], quiet=True)
-    original["device"] = _kind_of_device(original)
-    running["device"] = _kind_of_device(running)
+    original["device"] = _kind_of_device(original, launcher.gpu_assigned)
+    running["device"] = _kind_of_device(running, launcher.gpu_assigned)
 
     changes = {}
-    for name in _flags_that_define(original, launcher.gpu_assigned):
+    for name in _flags_that_define(original):
         if original[name] != running[name]:
             changes[name] = [original[name], running[name]]
     edits = source_edits(running["algorithm"], running["network"])
@@ -60,25 +60,21 @@ def _with_defaults(flags: dict[str, Any]) -> dict[str, Any]:
     return default_values(algorithm) | flags
 
 
-def _kind_of_device(flags: dict[str, Any]) -> str:
-    """Return what these flags train on, in a process that has a GPU."""
-    if flags["device"] == "cpu" or not flags["cuda"]:
-        return "cpu"
-    return "gpu"
+def _kind_of_device(flags: dict[str, Any], gpu_assigned: bool) -> str:
+    """A rate that was measured on the CPUs must not be reported as the GPU's."""
+    asks_for_the_cpu = flags["device"] == "cpu" or not flags["cuda"]
+    return "gpu" if gpu_assigned and not asks_for_the_cpu else "cpu"
 
 
-def _flags_that_define(workload: dict[str, Any], gpu_assigned: bool) -> list[str]:
+def _flags_that_define(workload: dict[str, Any]) -> list[str]:
     """Return the names of the flags that cannot change without making this another workload."""
-    names = flags_marked(Role.WORKLOAD, Affects.SPEED)
-    names += ["envs_per_cpu", "minibatch_size"]  # They set the counts of envs and minibatches.
-    if gpu_assigned:  # A rate that was measured on the CPUs must not be reported as the GPU's.
-        names.append("device")
+    defining = facts.select(Role.WORK, Role.METHOD)
     if workload["target_return"] is not None:  # The time to a score depends on how it is learnt.
-        free = ["seed"]
+        free = Exemption.SEED | Exemption.LABEL
         if not workload["anneal_lr"]:  # Then the run's length does not affect its learning rate.
-            free += ["total_timesteps", "num_iterations"]
-        names += [name for name in flags_marked(Role.LEARNING) if name not in free]
-    return names
+            free |= Exemption.LENGTH
+        defining += facts.select(Role.EXPERIMENT, unless=free)
+    return facts.flags_of(defining)
 
 
 if __name__ == "__main__":  # How benchfile.py asks, since milabench's Python cannot import us.

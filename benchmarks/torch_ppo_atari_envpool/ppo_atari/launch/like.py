@@ -7,11 +7,9 @@ from typing import Any
 from ppo_atari.config import command_line
 from ppo_atari.config.config import CUSTOM_ENVS, VoirOptions
 from ppo_atari.config.flags import (
-    SAME_ON_ALL_RANKS,
-    Needs,
+    Role,
     TrainingFlags,
     default_values,
-    flags_marked,
 )
 from ppo_atari.errors import Refused
 from ppo_atari.host.machine import TUNING_VARIABLES
@@ -19,14 +17,16 @@ from ppo_atari.launch.protocol import selects_a_device
 from ppo_atari.launch.workloads import NamedWorkload
 from ppo_atari.measurements.rows import Measurement
 from ppo_atari.measurements.workload_names import OUR_NAME, TRAIN
+from ppo_atari.results import facts
+from ppo_atari.results.facts import Exemption
 
-# The other flags belong to the place where the run was made: its device, CPUs and outputs.
-_REPEATED_FLAGS = (
-    *flags_marked(*SAME_ON_ALL_RANKS, Needs.FAST_ENGINE),
-    "torch_deterministic",
-    "self_check",
-    "max_seconds",
-    "checkpoint_every",
+_REPEATED_FLAGS = facts.flags_of(
+    facts.select(
+        *facts.EXPERIMENT,
+        Role.METHOD,
+        Role.PROCEDURE,
+        unless=Exemption.PLACE | Exemption.QUOTA | Exemption.LABEL,
+    )
 )
 _TORCHATARI_ITERATIONS = 33  # voir ended those runs, long before their step count.
 
@@ -44,7 +44,7 @@ def workload_like(row: Measurement) -> NamedWorkload:
         flags.pop("total_timesteps", None)  # It would be ignored, with a warning.
 
     variables = {}
-    for variable, value in (row.variables or {}).items():
+    for variable, value in (row.result.variables or {}).items():
         if value and _is_safe_to_repeat(variable, value):
             variables[variable] = value
     name = row.name if _can_keep_its_name(row) else f"{OUR_NAME}-like"

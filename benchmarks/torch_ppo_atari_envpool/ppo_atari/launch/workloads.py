@@ -34,7 +34,7 @@ def find_workload(asked: Path | None, select: str | None) -> NamedWorkload:
     """Read the workload in a file, in one of the pack's configs/ by name, or else in dev.yaml."""
     if asked is None:
         return read_workload(PACK / "dev.yaml", select)
-    if asked.suffix or asked.exists():
+    if asked.suffix or (asked.exists() and not asked.is_dir()):
         return read_workload(asked, select)
     packed = {path.stem: path for path in sorted(PACK.glob("configs/*.yaml"))}
     if str(asked) not in packed:

@@ -44,10 +44,16 @@ class Aggregate:
         """The rate of one process, which for ranks is their total."""
         return fmean(self.by_gpu.values()) if self.rows else None
 
-    @property
+    @cached_property
     def gpus(self) -> int:
-        """The most GPUs that one repeat had."""
-        return max((sum(row.ranks for row in repeat.rows) for repeat in self.repeats), default=0)
+        """The most GPUs that ran at the same time."""
+        launches = grouped(self.rows, lambda row: (row.run, row.repeat)).values()
+        most = 0
+        for rows in launches:
+            beside = [row for row in self.rows if row.run != rows[0].run and row.overlaps(rows[0])]
+            gpus_beside = {row.gpu: row.ranks for row in beside}
+            most = max(most, sum(row.ranks for row in rows) + sum(gpus_beside.values()))
+        return most
 
     @property
     def rate_per_gpu(self) -> float | None:

@@ -196,6 +196,8 @@ def describe_workload(row: Measurement) -> str:
         parts.append(f"engine {row.workload.engine} on {row.result.resources.device}")
     if row.result.used_graphs and not flags.cudagraphs:  # The engine names them if they were given.
         parts.append("CUDA graphs")
+    if row.result.edits:
+        parts.append(row.result.edits)
     return ", ".join(parts)
 
 

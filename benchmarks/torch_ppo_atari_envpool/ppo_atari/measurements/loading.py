@@ -122,14 +122,14 @@ def _as_folder(path: Path) -> Path:
 
 
 def _runs_below(top: Path, also: str | None) -> list[StoredRun]:
-    runs = [run for folder in _folders_below(top) for run in _runs_in(folder, also)]
+    runs = [run for folder in folders_below(top) for run in _runs_in(folder, also)]
     if not runs:
         wanted = also or "this benchmark"
         raise Refused(f"{top} holds no run of {wanted}: give run folders, or a folder above them")
     return runs
 
 
-def _folders_below(top: Path) -> Iterator[Path]:
+def folders_below(top: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise Refused(f"{error.filename} cannot be searched for runs: {error.strerror}")
 

@@ -132,10 +132,10 @@ def _read_output(blank: Measurement, folder: Path) -> list[Measurement]:
     """Return a row for each segment of the run that had conditions of its own."""
     try:
         rows = []
-        for result, variables, iterations in read_segments(folder):
+        for result, iterations in read_segments(folder):
             flags = as_stored(TrainingFlags.from_stored(result.config, folder / RESULT_FILE))
             row = replace(blank, folder=folder, result=result, iterations=iterations, flags=flags)
-            rows.append(_identified(replace(row, is_last=False, variables=variables), flags))
+            rows.append(_identified(replace(row, is_last=False), flags))
     except Refused as refusal:
         return [replace(blank, folder=folder, failure=str(refusal), ending="damaged")]
     return [*rows[:-1], _with_the_results_ending(replace(rows[-1], is_last=True))]
@@ -144,11 +144,9 @@ def _read_output(blank: Measurement, folder: Path) -> list[Measurement]:
 def _identified(row: Measurement, flags: TrainingFlags) -> Measurement:
     """Fill in the host, the GPUs, the date and the workload from the row's result."""
     result = row.result
-    workload = Workload.of_flags(flags, row.ranks, result.flop_per_step)
+    workload = Workload.of_run(result, flags)
     if not row.folder:  # It is another program's run.
         workload = workload._replace(engine=None)
-    elif result.edits:  # Its rate must not pass for that of the shipped definitions.
-        workload = workload._replace(engine=f"{workload.engine} with {result.edits}")
     started = row.started
     with suppress(ValueError, OverflowError):
         started = datetime.fromisoformat(result.started_at or "").astimezone(UTC)

@@ -12,67 +12,66 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from ppo_atari.config.flags import Needs, Role, TrainingFlags, flags_marked
 from ppo_atari.config.options import flag
-from ppo_atari.launch.protocol import selects_a_device
 from ppo_atari.measurements.milabench_columns import Process
 from ppo_atari.measurements.milabench_log import DataLog, GpuReading
 from ppo_atari.measurements.workload_names import full_name
+from ppo_atari.results.facts import (
+    EXPERIMENT,
+    FACTS,
+    Differences,
+    Exemption,
+    Fact,
+    Facts,
+    differences,
+    read_facts,
+    readable,
+    select,
+)
 from ppo_atari.results.output_folder import LoggedGame, LoggedIteration, read_log
 from ppo_atari.results.records import EPISODES_FILE, StoredResult
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-Differences = dict[str, tuple[Any, Any]]
-
-_WORKLOAD_FLAGS = flags_marked(Role.WORKLOAD)
-_SWITCHES = flags_marked(Needs.FAST_ENGINE)
-_GPU_FACTS = ("power_limit_watts", "max_clock_mhz", "memory_clock_mhz", "ecc_enabled", "pcie_width")
-_HOST_FACTS = ("cpu", "cpu_id", "architecture", "logical_cpus", "physical_cores", "memory_bytes")
-HARDWARE_FACTS = (*_HOST_FACTS, *_GPU_FACTS)
-_LABELS = {
-    "world_size": "ranks",
-    "cpu": "CPU",
-    "cpu_id": "CPU id",
-    "logical_cpus": "logical CPUs",
-    "physical_cores": "cores",
-    "memory_bytes": "memory (GiB)",
-    "power_limit_watts": "power limit (W)",
-    "max_clock_mhz": "highest clock (MHz)",
-    "memory_clock_mhz": "memory clock (MHz)",
-    "ecc_enabled": "ECC",
-    "pcie_width": "PCIe lanes",
-}
-# Seeds are repeats of one experiment, and the rest follow from other flags.
-_FOLLOWING = ("seed", "envs_per_cpu", "minibatch_size", "num_iterations")
-_LEARNING = [name for name in flags_marked(Role.LEARNING) if name not in _FOLLOWING]
+_WORK = select(Role.WORK, unless=Exemption.SETS_A_COUNT)
+_EXPERIMENT = select(*EXPERIMENT, unless=Exemption.SETS_A_COUNT | Exemption.SEED)
+_SOFTWARE = select(Role.SOFTWARE, Role.METHOD, unless=Exemption.PLACE)
+# A GPU's model is judged by itself, because the other facts mean nothing on another model.
+HARDWARE = select(Role.HARDWARE, unless=Exemption.PLACE)
+HARDWARE.remove(FACTS["accelerator"])
+SWITCHES = flags_marked(Needs.FAST_ENGINE)
 
 
 class Workload(NamedTuple):
-    """What was computed, and by which engine. Rates compare only where this is equal."""
+    """What was computed, and by which engine, as a baseline states them."""
 
     flags: tuple[tuple[str, Any], ...]
-    """They include `world_size`."""
+    """The facts of the work. `definitions` is among them only if those were edited."""
     engine: str | None
-    """It includes its switches. It is None for another program, such as `torchatari`."""
+    """It includes the switches that were given. It is None for another program's run."""
 
     @classmethod
     def of(cls, flags: Mapping[str, Any], engine: str | None) -> "Workload":
         return cls(tuple(sorted(flags.items())), engine)
 
     @classmethod
-    def of_flags(
-        cls, flags: TrainingFlags, ranks: int = 1, flop_per_step: int | None = None
-    ) -> "Workload":
-        work = {name: getattr(flags, name) for name in _WORKLOAD_FLAGS}
-        work["world_size"] = ranks
-        if flags.network == "custom":
-            work["network"] = f"custom ({flop_per_step} FLOP a step)"
-        switches = [flag(name) for name in _SWITCHES if getattr(flags, name) is True]
-        return cls.of(work, " ".join([flags.engine, *switches]))
+    def of_run(cls, result: StoredResult, flags: TrainingFlags) -> "Workload":
+        work = read_facts(_WORK, result, vars(flags))
+        if work["definitions"] is None:
+            del work["definitions"]
+        return cls.of(work, describe_engine(flags))
 
     def differences(self, other: "Workload") -> Differences:
-        own = dict(self.flags, engine=self.engine)
-        return differences(own, dict(other.flags, engine=other.engine))
+        own, others = (
+            {"definitions": None, **dict(workload.flags), "engine": workload.engine}
+            for workload in (self, other)
+        )
+        return differences(own, others)
+
+
+def describe_engine(flags: TrainingFlags) -> str:
+    switches = [flag(name) for name in SWITCHES if getattr(flags, name) is True]
+    return " ".join([flags.engine, *switches])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -95,8 +94,6 @@ class Measurement:
     started: datetime | None = None
     workload: Workload | None = None
     flags: TrainingFlags | None = None
-    variables: dict[str, str | None] | None = None
-    """The variables of the workload's `env:`, or None if they were not recorded."""
 
     result: StoredResult
     """If the process stored no result, this has as much of one as its log tells."""
@@ -150,50 +147,42 @@ class Measurement:
         return "fp32" if self.flags.precision == "tf32" and lacks_tf32 else self.flags.precision
 
     @cached_property
-    def hardware(self) -> dict[str, Any]:
-        """Whatever was recorded, beside the model. For ranks, the least of their GPUs' facts."""
-        facts = {name: getattr(self.result.machine, name) for name in _HOST_FACTS}
-        for name in _GPU_FACTS:
-            values = [getattr(gpu, name) for gpu in self.result.gpus]
-            facts[name] = min((value for value in values if value is not None), default=None)
-        return {name: value for name, value in facts.items() if value is not None}
+    def facts(self) -> Facts:
+        """All that it recorded, of the facts that can differ between runs."""
+        flags = vars(self.flags) if self.flags else {}
+        if not self.folder:  # It is another program's run, and our methods are not its own.
+            flags = {name: flags[name] for name in flags_marked(*EXPERIMENT) if name in flags}
+        values = read_facts(FACTS.values(), self.result, flags)
+        from_its_log = {
+            "hostname": self.host,
+            "launcher": self.launcher,
+            "convolution_precision": self.convolution_precision,
+        }
+        return values | {name: value for name, value in from_its_log.items() if value is not None}
+
+    def facts_among(self, wanted: Iterable[Fact]) -> Facts:
+        return {fact.name: self.facts[fact.name] for fact in wanted if fact.name in self.facts}
+
+    @cached_property
+    def hardware(self) -> Facts:
+        return self.facts_among(HARDWARE)
 
     @cached_property
     def software(self) -> dict[str, str]:
-        versions = self.result.versions | {"kernel": self.result.machine.kernel}
-        drivers = [gpu.driver for gpu in self.result.gpus if gpu.driver]
-        if drivers:
-            versions["driver"] = drivers[0]
-        if self.variables is not None:
-            settings = [
-                name if value is None else f"{name}={value}"
-                for name, value in self.variables.items()
-            ]
-            versions["env"] = describe_env(settings)
-        return {name: value for name, value in versions.items() if value is not None}
+        """Its software and its method, as the texts that a baseline file has for them."""
+        held_to = [
+            fact for fact in _SOFTWARE if not (self.cpu_quota and Exemption.QUOTA in fact.exemption)
+        ]
+        return {name: readable(name, value) for name, value in self.facts_among(held_to).items()}
 
-    @cached_property
-    def experiment(self) -> dict[str, Any]:
-        """What decides a score, beside the workload and the seed."""
-        flags, result = self.flags, self.result
-        if not flags:
-            return {}
-        learning = {name: getattr(flags, name) for name in _LEARNING}
-        # Where a run for a target ends, by reaching it or by running out of time, is its result.
-        is_whole = result.steps == flags.total_timesteps or (
-            result.target and (result.target.reached or result.status == "ok")
-        )
-        # A lengthened run had another schedule of learning rates.
-        lengths = result.earlier_lengths if flags.anneal_lr else []
-        return learning | {
-            "exp_name": flags.exp_name,
-            "own_envs": result.own_envs,
-            "own_network": result.own_network,
-            "definitions": result.edits,
-            "stopped_at": None if is_whole else result.steps,
-            "failed": result.status == "failed" or None,
-            "lengthened_from": " and ".join(f"{steps:,}" for steps in lengths) or None,
-        }
+    @property
+    def versions(self) -> dict[str, str]:
+        return self.facts_among([*select(Role.SOFTWARE), FACTS["env"]])
+
+    @property
+    def experiment(self) -> Facts:
+        """What decides a score, beside the seed."""
+        return self.facts_among(_EXPERIMENT)
 
     @cached_property
     def steps(self) -> int:
@@ -211,6 +200,13 @@ class Measurement:
     @cached_property
     def rates(self) -> list[float]:
         return [iteration.rate for iteration in self.iterations]
+
+    def overlaps(self, other: "Measurement") -> bool:
+        """Tell whether it was being measured, on other GPUs, halfway through that measurement."""
+        if not (self.log and other.log) or self.gpu == other.gpu:
+            return False
+        halfway = other.log.last_rate_at - other.seconds / 2
+        return self.log.last_rate_at - self.seconds <= halfway <= self.log.last_rate_at
 
     @cached_property
     def games(self) -> list[LoggedGame]:
@@ -259,12 +255,6 @@ class Measurement:
         return Process(self.device, rates, self.readings, self.ending not in ("ok", "incomplete"))
 
 
-def describe_env(settings: Iterable[str]) -> str:
-    """Join a workload's variables, without the one by which milabench gives a process its GPU."""
-    kept = [setting for setting in settings if not selects_a_device(setting.partition("=")[0])]
-    return " ".join(sorted(kept)) or "none"
-
-
 def describe_gpu(uuid: str) -> str:
     """Return a GPU's name for a sentence. NVIDIA's UUIDs say themselves what they are."""
     return uuid if uuid.startswith("GPU-") else f"GPU {uuid}"
@@ -284,31 +274,3 @@ def usual(votes: Iterable[Any]) -> Any:
         return sorted(cast)[len(cast) // 2]
     counts = Counter(cast)
     return max(counts, key=lambda vote: (counts[vote], str(vote)), default=None)
-
-
-def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> Differences:
-    pairs = {name: (first.get(name), second.get(name)) for name in {**first, **second}}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
-
-
-def describe_differences(unlike: Differences, between: str = "and") -> str:
-    return ", ".join(
-        f"{label(name)} {readable(name, first)} {between} {readable(name, second)}"
-        for name, (first, second) in unlike.items()
-    )
-
-
-def label(name: str) -> str:
-    """Return the name of a fact or a flag as a user knows it."""
-    if name in TrainingFlags.__dataclass_fields__:
-        return flag(name)
-    return _LABELS.get(name, name)
-
-
-def readable(name: str, value: Any) -> str:
-    """Return the value of a fact in the unit that its label gives."""
-    if value is None or name not in HARDWARE_FACTS or isinstance(value, str):
-        return str(value)
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return f"{value / 2**30:,.1f}" if name == "memory_bytes" else f"{value:,g}"

@@ -3,16 +3,19 @@
 import math
 import statistics
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 LEVEL = 0.95
+
+BOTH_WAYS = 2  # An interval judges a rate twice: it may be too low, or too high.
 FEWEST_RATES = 10
 
 _CAUTION = 0.5
-# Student's two-sided 95% quantile, as a series in one over the degrees of freedom. The last
-# two terms are fitted to make it exact for one and two degrees.
-_T_SERIES = (1.95996, 2.37227, 2.82250, 2.55585, 1.58951, 0.70, 0.706)
+_NEARLY_NORMAL = 2_000  # From so many degrees of freedom, Student's quantiles are the normal ones.
 
 
 class Error(NamedTuple):
@@ -52,14 +55,38 @@ def error_between_runs(rates: Sequence[float]) -> Error:
     return Error(spread / math.sqrt(len(rates)), len(rates) - 1)
 
 
-def margin(*errors: Error) -> float:
-    """A mean, or a ratio of means, is known to within this factor, at the confidence LEVEL."""
+def combined(*errors: Error) -> Error:
+    """Return the error of a ratio of means, with Welch's degrees of freedom."""
     variance = sum(error.relative**2 for error in errors)
     if variance == 0:
-        return 1.0
+        return Error(0.0, math.inf)
     freedom = variance**2 / sum(error.relative**4 / error.freedom for error in errors)
-    quantile = sum(term / freedom**power for power, term in enumerate(_T_SERIES))
-    return math.exp(min(quantile * math.sqrt(variance), 100))
+    return Error(math.sqrt(variance), freedom)
+
+
+def margin(error: Error, judged: int = BOTH_WAYS) -> float:
+    """Return the factor by which noise can lower a rate. Every margin for noise comes from here.
+
+    Among `judged` rates, the chance that noise takes any beyond it is 1 - LEVEL.
+    """
+    chance = (1 - LEVEL) / max(1, judged)
+    quantile = _students_quantile(chance, round(error.freedom, 2))
+    return math.exp(min(quantile * error.relative, 100))
+
+
+@lru_cache(maxsize=4096)
+def _students_quantile(chance: float, freedom: float) -> float:
+    """Return the value that Student's t exceeds with this chance.
+
+    With t = sqrt(freedom) tan(angle), the angle's density is its cosine to the power freedom - 1.
+    That is summed from the far end, by the midpoint rule.
+    """
+    if freedom > _NEARLY_NORMAL:
+        return statistics.NormalDist().inv_cdf(1 - chance)
+    edges = np.linspace(math.pi / 2, 0, 4001)
+    tails = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
+    angle = np.interp(2 * chance, np.append(0, tails / tails[-1]), edges)
+    return math.sqrt(freedom) * math.tan(angle)
 
 
 def running_mean(values: Sequence[float], window: int) -> list[float]:

@@ -1,5 +1,7 @@
 """A workload's full name, which its files have, and the short one that people type."""
 
+from pathlib import Path
+
 from ppo_atari.launch.protocol import unchanged_name
 from ppo_atari.util.folders import PACK
 
@@ -24,6 +26,14 @@ QUESTIONS = {
 
 def shipped_names() -> list[str]:
     return [DEFAULT_WORKLOAD, *sorted(path.stem for path in PACK.glob("configs/*.yaml"))]
+
+
+def shipped_file(name: str) -> Path | None:
+    """Return the file of the pack's workload of this name, if it has one."""
+    short = short_name(name)
+    if short == DEFAULT_WORKLOAD:
+        return PACK / "dev.yaml"
+    return PACK / "configs" / f"{short}.yaml" if short in shipped_names() else None
 
 
 def full_name(name: str) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TextIO
 
@@ -19,7 +20,7 @@ from ppo_atari.output.document import (
     checksum,
 )
 from ppo_atari.util.folders import check_writable, make_folder
-from ppo_atari.util.writing import writing
+from ppo_atari.util.writing import write_whole, writing
 
 _SUFFIXES = {"--html": (".html", ".htm"), "--csv": (".csv",)}
 
@@ -101,18 +102,21 @@ class Outputs:
 
 
 def save(path: Path, flag: str, content: bytes) -> None:
-    """Write into the file itself, so that it keeps its mode and a link stays a link."""
+    """Replace the file at once, or not at all. It keeps its mode, and a link stays a link."""
     make_folder(path.parent, flag)
-    with writing(path):
-        path.write_bytes(content)
+    target = path.resolve()
+    mode = target.stat().st_mode if target.exists() else None
+    write_whole(target, content, mode=mode)
 
 
 def save_new(path: Path, flag: str, content: bytes) -> None:
-    """Create the file. Of two commands that try at once, one is refused."""
+    """Create the whole file, or none. Of two commands that try at once, one is refused."""
     make_folder(path.parent, flag)
-    with writing(path):
+    with writing(path), ExitStack() as on_failure:
         try:
-            with path.open("xb") as file:
-                file.write(content)
+            path.touch(exist_ok=False)
         except FileExistsError:
             raise Refused(f"{flag} {path} exists, and is never replaced: give a new name") from None
+        on_failure.callback(path.unlink)
+        write_whole(path, content)
+        on_failure.pop_all()

@@ -7,15 +7,15 @@ that process, which no other changes. results/segments.py puts them together whe
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from ppo_atari.results.facts import CONDITIONS, Exemption, Facts, read_facts, select
 from ppo_atari.results.output_folder import read_iterations, read_log, read_result
 from ppo_atari.results.progress import RunCounters
 from ppo_atari.results.records import PARTS_FILE, RESULT_FILE, Outcome
 from ppo_atari.util.records import parsed
-
-_SPEED_FLAGS = ("engine", "torch_deterministic", "compile", "cudagraphs", "env_pools")
 
 
 @dataclass(kw_only=True)
@@ -33,24 +33,13 @@ class Part(Outcome):
     """The totals of the whole run, except that the rates are only those of this part's segment."""
     given: dict[str, Any] | None = None
     """The flags of its command that decide what is learned. None if it resumed a checkpoint."""
-    variables: dict[str, str | None] = field(default_factory=dict)
-    """The variables of the workload's `env:`. None stands for a value that may be a secret."""
+    starts_a_segment: bool | None = None
+    """Whether its conditions differ from those of the last part that trained."""
 
     @property
-    def conditions(self) -> dict[str, Any]:
-        """What its rates were measured on. Only rates with equal conditions are averaged."""
-        conditions = {name: self.config.get(name) for name in _SPEED_FLAGS}
-        conditions |= {
-            "device": self.resources.device,
-            "cpu_budget": self.resources.cpu_budget,
-            "hostname": self.machine.hostname,
-            "cpu": self.machine.cpu,
-            "accelerator": self.machine.accelerator,
-            "versions": self.versions,
-        }
-        if self.edits:
-            conditions["definitions"] = self.edits
-        return conditions
+    def conditions(self) -> Facts:
+        """What its rates were measured on. Rates are averaged only where these do not differ."""
+        return read_facts(select(*CONDITIONS, unless=Exemption.READ_LATE), self, self.config)
 
     @property
     def went_wrong(self) -> bool:
@@ -94,7 +83,26 @@ def read_parts(folder: Path) -> list[Part]:
         parts = _parts_of_an_old_result(folder)
     if parts and parts[0].counters.steps and not parts[0].counters.iterations:
         _count_iterations(parts[0], folder)
+    _mark_old_segments(in_effect(parts))
     return parts
+
+
+def _mark_old_segments(parts: list[Part]) -> None:
+    """Before 0.3.0 fewer facts started a segment, and a part did not store that it had.
+
+    Its counters followed that rule, so its rates stay together as they were.
+    """
+    trained = [part for part in parts if part.trains]
+    for before, part in pairwise(trained):
+        if part.starts_a_segment is None:
+            part.starts_a_segment = _old_conditions(before) != _old_conditions(part)
+
+
+def _old_conditions(part: Part) -> list[object]:
+    flags = ("engine", "torch_deterministic", "compile", "cudagraphs", "env_pools")
+    machine, resources = part.machine, part.resources
+    place = machine.hostname, machine.cpu, machine.accelerator, resources.device
+    return [*map(part.config.get, flags), *place, resources.cpu_budget, part.versions, part.edits]
 
 
 def _parts_of_an_old_result(folder: Path) -> list[Part]:

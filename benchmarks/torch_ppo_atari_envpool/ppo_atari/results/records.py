@@ -205,6 +205,8 @@ class Outcome:
     """This and `own_envs` describe what a caller passed in, so that a resume can compare it."""
     workload_changes: dict[str, list[Any]] = field(default_factory=dict)
     """For each flag that was changed: the named workload's value, and the value that ran."""
+    variables: dict[str, str | None] | None = None
+    """The variables of the workload's `env:`. A value is None if it may be a secret."""
     earlier_lengths: list[int] = field(default_factory=list)
     """The run's lengths in steps before resumes lengthened it. A part has only the last of them."""
     earlier_rates: list[EarlierRates] = field(default_factory=list)
@@ -286,6 +288,7 @@ class Result:
     started_at: str | None = None
     own_envs: str | None = None
     own_network: str | None = None
+    variables: dict[str, str | None] | None = None
 
     def as_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)

@@ -27,8 +27,6 @@ from ppo_atari.results.records import (
 class Segment(NamedTuple):
     result: StoredResult
     """Its labels and findings are those of its own parts."""
-    variables: dict[str, str | None] | None
-    """The workload's `env:`. None in a folder of a release that did not store it."""
     iterations: list[LoggedIteration]
     """The measured iterations, without the warm-up."""
 
@@ -46,7 +44,7 @@ def read_segments(folder: Path) -> list[Segment]:
     measured = [line for line in logged if not line.warmup]
     if stored.earlier_rates:
         measured = [line for line in measured if line.iteration > stored.last_set_aside]
-    return [Segment(stored, None, measured)]
+    return [Segment(stored, measured)]
 
 
 def split_into_segments(parts: Sequence[Part], logged: Sequence[LoggedIteration]) -> list[Segment]:
@@ -72,7 +70,7 @@ def split_into_segments(parts: Sequence[Part], logged: Sequence[LoggedIteration]
         last_trained = _last_that_trains(group)
         result = result_of(group, earlier_rates)
         result.earlier_lengths = _shorter_lengths(lengths, last_trained)
-        segments.append(Segment(result, last_trained.variables, iterations))
+        segments.append(Segment(result, iterations))
         if iterations and group is not groups[-1]:
             earlier_rates.append(_as_earlier_rates(iterations, int(end), last_trained))
     return segments
@@ -140,7 +138,7 @@ def _shorter_lengths(lengths: set[int], last_trained: Part) -> list[int]:
 def _grouped_by_conditions(parts: Sequence[Part]) -> list[list[Part]]:
     groups = [[parts[0]]]
     for part in parts[1:]:
-        if part.trains and part.conditions != groups[-1][0].conditions:
+        if part.starts_a_segment:
             groups.append([])
         groups[-1].append(part)
     return groups
@@ -154,7 +152,13 @@ def _last_that_trains(parts: Sequence[Part]) -> Part:
 def _as_earlier_rates(iterations: Sequence[LoggedIteration], end: int, part: Part) -> EarlierRates:
     steps = sum(line.steps for line in iterations)
     seconds = sum(line.seconds for line in iterations)
-    return EarlierRates(end, len(iterations), steps / seconds, part.conditions)
+    conditions = {
+        name: value for name, value in part.conditions.items() if name not in part.versions
+    }
+    conditions["versions"] = part.versions
+    if part.edits:  # Before 0.3.0 a resume could change them.
+        conditions["definitions"] = part.edits
+    return EarlierRates(end, len(iterations), steps / seconds, conditions)
 
 
 def _worst_contention(parts: Sequence[Part]) -> Contention | None:

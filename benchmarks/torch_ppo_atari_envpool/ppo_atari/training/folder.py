@@ -29,6 +29,7 @@ from ppo_atari.results.records import (
 )
 from ppo_atari.results.segments import result_of, split_into_segments
 from ppo_atari.training.checkpoint import Checkpoint, load_checkpoint
+from ppo_atari.training.planning import find_edits
 from ppo_atari.training.resumed_flags import (
     StoredFlags,
     flags_to_go_on_with,
@@ -270,6 +271,16 @@ def _continued_flags(
             f"not {launcher.world_size}: start as many, with torchrun if there are several"
         )
     flags = flags_to_go_on_with(config, stored, parts)
+    if parts:
+        # The stored flags have all their counts, so the hardware decides nothing here.
+        resolved = flags.resolved(cpu_budget=1, accelerated=False, world_size=stored.world_size)
+        edits = ", ".join(find_edits(resolved)) or None
+        if edits != parts[-1].edits:
+            raise Refused(
+                f"this run has {edits or 'the shipped code'}, and the run in {path} had "
+                f"{parts[-1].edits or 'the shipped code'}: use the same code. To go on all the "
+                f"same, {_TO_GO_ON_ANYWAY}"
+            )
     return replace(flags, resume=path, output_dir=path)
 
 

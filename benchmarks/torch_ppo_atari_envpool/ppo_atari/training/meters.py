@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 
+import torch
+
 from ppo_atari.host.contention import LoadMeter
-from ppo_atari.host.gpu_meter import GpuMeter
+from ppo_atari.host.gpu_meter import GpuMeter, settings_of
 from ppo_atari.host.sensors import Sensors
 from ppo_atari.results.parts import Part
-from ppo_atari.results.records import Energy
-from ppo_atari.runtime.device import uuid_of
+from ppo_atari.results.records import Energy, GpuHealth
+from ppo_atari.runtime.device import is_nvidias, uuid_of
 from ppo_atari.training.planning import Hardware
 
 
@@ -26,7 +28,7 @@ class Meters:
         stack = ExitStack()
         uuid = uuid_of(hardware.device)
         if uuid:
-            sensors = stack.enter_context(closing(Sensors(uuid)))
+            sensors = stack.enter_context(closing(Sensors(uuid, is_nvidias(hardware.device))))
             self._gpu = GpuMeter(sensors, uuid)
         stack.callback(self.read)
         self.close = stack.close
@@ -61,3 +63,12 @@ class Meters:
         if steps and len(watts) == len(readings_by_rank):
             joules = sum(watts) * (part.counters.seconds - before.seconds)
             part.energy = Energy(joules / steps, statistics.fmean(watts))
+
+
+def describe_gpu(device: torch.device) -> list[GpuHealth]:
+    """Return what is known of the device before the run, if it is a GPU."""
+    uuid = uuid_of(device)
+    if uuid is None:
+        return []
+    with closing(Sensors(uuid, is_nvidias(device))) as sensors:
+        return [settings_of(sensors, uuid)]

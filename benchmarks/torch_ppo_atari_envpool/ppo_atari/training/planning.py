@@ -9,9 +9,14 @@ import torch
 
 from ppo_atari.algorithms import ALGORITHMS
 from ppo_atari.config import ResolvedConfig, RunConfig
-from ppo_atari.config.flags import SAME_ON_ALL_RANKS, flags_marked
+from ppo_atari.config.flags import OnRanks, flags_marked
 from ppo_atari.config.options import flag
-from ppo_atari.definitions.shipped import describe_edit, promised_definitions, source_edits
+from ppo_atari.definitions.shipped import (
+    describe_edit,
+    is_shipped,
+    promised_definitions,
+    source_edits,
+)
 from ppo_atari.engines import ENGINES, choose_engine
 from ppo_atari.envs.atari import find_envs
 from ppo_atari.envs.base import EnvFactory
@@ -21,6 +26,7 @@ from ppo_atari.host.memory import check_fits
 from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks import NETWORKS, find_architecture
 from ppo_atari.networks.base import Architecture, constructor_of, forward
+from ppo_atari.results import facts
 from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.ranks import Ranks
 from ppo_atari.runtime.rendezvous import join_ranks
@@ -57,6 +63,16 @@ class Plan:
     hardware: Hardware
     edits: list[str]
     """How its algorithm, optimiser and network differ from those that its flags promise."""
+
+    @property
+    def uses_graphs(self) -> bool:
+        """A CUDA graph runs no Python, so by default only shipped code is captured."""
+        config = self.config
+        if config.cudagraphs is not None:
+            return config.cudagraphs
+        has_shipped_code = self.network.is_shipped and is_shipped(ALGORITHMS[config.algorithm])
+        can_capture = config.engine == "fast" and devices.is_nvidias(self.hardware.device)
+        return can_capture and has_shipped_code and not self.edits
 
 
 @contextmanager
@@ -157,7 +173,9 @@ def _refuse_differences_between_ranks(
     config: ResolvedConfig, network: Architecture, edits: list[str], ranks: Ranks
 ) -> None:
     """Ranks train one policy only if they compute the same thing."""
-    settings = {flag(name): getattr(config, name) for name in flags_marked(*SAME_ON_ALL_RANKS)}
+    names = facts.flags_of(facts.select(*facts.EXPERIMENT, unless=facts.Exemption.LABEL))
+    names += flags_marked(OnRanks.AGREE)
+    settings = {flag(name): getattr(config, name) for name in names}
     settings["envs"] = network.spaces
     settings["the network"] = network.costs
     settings["the code"] = ", ".join(edits) or "as shipped"

@@ -8,10 +8,8 @@ from typing import Any
 from ppo_atari.config import Config, ResolvedConfig, RunConfig
 from ppo_atari.config.config import minibatches_nearest
 from ppo_atari.config.flags import (
-    FREE_ON_RESUME,
     Hides,
     Needs,
-    Role,
     TrainingFlags,
     default_values,
     flags_marked,
@@ -19,6 +17,8 @@ from ppo_atari.config.flags import (
 from ppo_atari.config.options import as_typed, flag
 from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Refused
+from ppo_atari.results import facts
+from ppo_atari.results.facts import Exemption
 from ppo_atari.results.parts import Part
 from ppo_atari.results.segments import lengths_of
 from ppo_atari.runtime.device import could_have_graphs
@@ -26,8 +26,8 @@ from ppo_atari.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_FIXED_FLAGS = flags_marked(Role.WORKLOAD, Role.LEARNING)
-_LENGTH_FLAGS = ("num_iterations", "total_timesteps")
+_FIXED_FLAGS = facts.flags_of(facts.select(*facts.EXPERIMENT, unless=Exemption.LABEL))
+_LENGTH_FLAGS = facts.flags_of(facts.exempt(Exemption.LENGTH))
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,7 @@ def _free_flags(config: Config, stored: StoredFlags) -> dict[str, Any]:
         for name in flags_marked(Needs.FAST_ENGINE):
             if getattr(stored.config, name):
                 values[name] = getattr(TrainingFlags, name)
-    for name in flags_marked(*FREE_ON_RESUME):
-        if name in given:
-            values[name] = given[name]
+    values |= {name: value for name, value in given.items() if name not in _FIXED_FLAGS}
     if config.checkpoint_every == 0:  # The folder's checkpoint must not fall behind the logs.
         values["checkpoint_every"] = None
     return values

@@ -27,6 +27,7 @@ from ppo_atari.host.machine import (
 from ppo_atari.launch.changes import workload_changes
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import NetworkFactory
+from ppo_atari.results.facts import differences
 from ppo_atari.results.output_folder import read_iterations
 from ppo_atari.results.parts import Part, in_effect
 from ppo_atari.results.progress import Iteration
@@ -38,7 +39,7 @@ from ppo_atari.training import limit
 from ppo_atari.training.checkpoint import Checkpoint, check_state_fits
 from ppo_atari.training.folder import OpenRun, choose_folder
 from ppo_atari.training.loop import Loop, Seeds
-from ppo_atari.training.meters import Meters
+from ppo_atari.training.meters import Meters, describe_gpu
 from ppo_atari.training.planning import Plan, claim_hardware, plan_training, set_env_count
 from ppo_atari.training.recorder import Recorder, explained_failures
 from ppo_atari.training.resumed_flags import announce_a_greater_length
@@ -110,8 +111,8 @@ class Run:
             ranks=hardware.ranks,
             network=plan.network,
             has_spare_cpus=hardware.budget.spare_cpus > 0,
+            uses_graphs=plan.uses_graphs,
         )
-        self._state.part.resources.cudagraphs = self._spec.uses_graphs
         self.recorder = Recorder(self._state, self._spec, folder)
         self._in_use = ExitStack()
         self._iterations = self._train()
@@ -240,8 +241,12 @@ def _after_the_checkpoint(state: RunState, checkpoint: Checkpoint, path: Path) -
         part.earlier_lengths = [checkpoint.config.total_timesteps]
         announce_a_greater_length(checkpoint, config)
 
+    earlier_parts = in_effect(state.parts[:-1])
+    trained = [earlier for earlier in earlier_parts if earlier.trains]
+    if trained and part.trains:
+        part.starts_a_segment = bool(differences(trained[-1].conditions, part.conditions))
     logged = read_iterations(path, last=part.after_iteration)
-    segment = split_into_segments([*in_effect(state.parts[:-1]), part], logged)[-1]
+    segment = split_into_segments([*earlier_parts, part], logged)[-1]
     if part.trains:
         part.counters = replace(part.counters, rates=0, measured_steps=0, measured_seconds=0.0)
         for iteration in segment.iterations:
@@ -258,11 +263,7 @@ def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -
     envs_follow_cpus = folder.config.num_envs is None
     if previous and previous.resources.cpu_budget == budget.count:
         envs_follow_cpus = previous.resources.envs_follow_cpus
-    if previous:
-        changes = dict(previous.workload_changes)
-        changes.pop("definitions", None)  # A resume keeps the flags, but may run other code.
-    else:
-        changes = workload_changes(launcher)
+    changes = previous.workload_changes if previous else workload_changes(launcher)
     return Part(
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
         trains=folder.has_training_left,
@@ -279,11 +280,13 @@ def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -
             cpus=budget.cpus,
             cpus_shared=budget.shared,
             envs_follow_cpus=envs_follow_cpus,
+            cudagraphs=plan.uses_graphs,
             device=str(device),
             convolution_precision=devices.convolution_precision(device, config.precision),
             world_size=launcher.world_size,
         ),
         machine=describe_machine(devices.name_of(device)),
+        gpus=describe_gpu(device),
         versions=installed_versions(),
         slurm_job=slurm_job(),
         variables=variables_to_store(launcher.variables),

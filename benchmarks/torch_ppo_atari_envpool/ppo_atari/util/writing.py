@@ -43,13 +43,17 @@ def json_lines(*values: Any) -> bytes:
     return "".join(json_text(value) + "\n" for value in values).encode()
 
 
-def write_whole(path: Path, content: bytes | memoryview, durable: bool = True) -> None:
+def write_whole(
+    path: Path, content: bytes | memoryview, durable: bool = True, mode: int | None = None
+) -> None:
     """Replace the file at once, or not at all."""
     draft = path.with_name(f".{path.name}.new")
     with writing(path), ExitStack() as on_failure:
         on_failure.callback(draft.unlink, missing_ok=True)
         draft.unlink(missing_ok=True)
         with draft.open("xb") as file:
+            if mode is not None:
+                draft.chmod(mode)
             file.write(content)
             file.flush()
             if durable:

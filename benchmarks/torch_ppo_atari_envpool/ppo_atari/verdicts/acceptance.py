@@ -4,6 +4,7 @@ The job HOST.N has the log logs/HOST.N.log, and its Kth workload has the run fol
 A job that ends badly is an attempt too, so that an older pass cannot stand in for it.
 """
 
+import glob
 import os
 import re
 import uuid
@@ -17,7 +18,7 @@ from typing import Annotated, Any
 
 from ppo_atari.errors import Refused
 from ppo_atari.launch.workloads import find_workload
-from ppo_atari.measurements.loading import load
+from ppo_atari.measurements.loading import folders_below, load
 from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.measurements.workload_names import full_name, is_selected
 from ppo_atari.results.records import SCHEMA
@@ -38,6 +39,7 @@ STOPPED = "STOPPED"  # Ctrl-C cancelled it while it ran.
 NOT_STARTED = "NOT_STARTED"
 NODE_DOWN = "NODE_DOWN"
 NO_SUCH_NODE = "NO_SUCH_NODE"  # It is forgotten when the next call begins.
+CUT_SHORT = "CUT_SHORT"  # Slurm called it a time-out, but it may not have had all of its time.
 UNKNOWN = "UNKNOWN"  # Slurm has forgotten it, and its log does not say how it ended.
 
 _FAULTS_OF_THE_NODE = ("FAILED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY")
@@ -45,7 +47,7 @@ _SLURMS_LAST_WORDS = re.compile(
     r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]+?))?[ ,]+[*S]"
 )
 _ENDINGS_BY_CAUSE = {
-    "TIME LIMIT": "TIMEOUT",
+    "TIME LIMIT": CUT_SHORT,  # Slurm says the same when a reservation ends.
     "NODE FAILURE": "NODE_FAIL",
     "PREEMPTION": "PREEMPTED",
 }
@@ -63,7 +65,7 @@ class Job:
     ending: str | None = None
     """None until it is seen to end."""
     reason: str = ""
-    """Slurm's words, for a job that never started."""
+    """Why it never started, or was cut short."""
 
     @property
     def name(self) -> str:
@@ -83,13 +85,12 @@ class Call:
 
 @dataclass
 class StoredTerms:
-    """Each holds until a later call gives another."""
+    """Each holds until a later call gives another. A baseline and a floor do so by workload."""
 
     baseline: dict[str, Any] | None = None
     """The content of the file."""
     baseline_file: str | None = None
-    min_rate: float | None = None
-    min_rate_workload: str | None = None
+    min_rates: dict[str, float] = field(default_factory=dict)
     tolerance: float | None = None
     since: str | None = None
 
@@ -125,6 +126,11 @@ class AcceptFolder:
             content = parsed(read_json(file), dict, file)
             check_version(content.get("schema"), SCHEMA, file)
             self.record = parsed(content, Record, file)
+            # Release 0.2.0 kept one floor.
+            terms = content.get("terms", {})
+            if terms.get("min_rate"):
+                floor = {terms.get("min_rate_workload"): terms["min_rate"]}
+                self.record.terms.min_rates = parsed(floor, dict[str, float], file, "'min_rate'")
             # Release 0.1.0 kept only each job's ending, by its name.
             endings = parsed(content.get("endings", {}), dict[str, str], file)
         logs = sorted(log.stem for log in (path / ACCEPT_LOGS).glob("*.log"))
@@ -199,7 +205,8 @@ class AcceptFolder:
         attempts = [replace(attempt, host=job.host, was_submitted=True) for attempt in made]
         attempts.sort(key=lambda attempt: attempt.folder.name)
         runs_say_why = ending == "FAILED" and any(map(_fails, attempts))
-        if problem and attempts and not runs_say_why:
+        # The job's ending belongs to its last run, which may not be among those that were given.
+        if problem and attempts and not runs_say_why and self._is_last_run(job, attempts[-1]):
             attempts[-1] = _cut_short(attempts[-1], problem)
 
         submitted = datetime.fromtimestamp(job.submitted_at, UTC) if job.submitted_at else None
@@ -211,6 +218,10 @@ class AcceptFolder:
                 attempts.append(Attempt(folder, workload, job.host, submitted, [], True, why))
         return attempts
 
+    def _is_last_run(self, job: Job, attempt: Attempt) -> bool:
+        logs = (self.path / RUNS).glob(f"{glob.escape(job.name)}.*/*.data")
+        return all(log.parent.name <= attempt.folder.name for log in logs)
+
     def _problem(self, job: Job, ending: str) -> Finding | None:
         if ending == "COMPLETED":
             return None
@@ -219,6 +230,9 @@ class AcceptFolder:
         if ending == NOT_STARTED:
             reason = f" ({job.reason})" if job.reason else ""
             return Finding(Kind.INTERRUPTED, f"its job did not start{reason}")
+        if ending == CUT_SHORT:
+            reason = job.reason or "Slurm no longer knows whether it had all of its time"
+            return Finding(Kind.INTERRUPTED, f"its job ended as TIMEOUT, but {reason}")
         if ending == UNKNOWN:
             return Finding(Kind.INTERRUPTED, f"its job {job.name} was not seen to end")
         if ending not in _FAULTS_OF_THE_NODE:
@@ -273,12 +287,25 @@ def _was_killed(row: Measurement) -> bool:
     return not has_stored_a_failure and (not row.log.has_ended or (row.log.return_code or 0) < 0)
 
 
-def accept_folder_at(path: Path) -> Path | None:
-    """Return the folder of `accept` that this path is, or whose runs it holds."""
-    for folder in [path, path.parent] if path.name == RUNS else [path]:
-        if os.path.exists(folder / RECORD_FILE):  # noqa: PTH110  (Path's raises without permission.)
-            return folder
-    return None
+def accept_folders(paths: Sequence[Path], attempts: Sequence[Attempt] = ()) -> dict[Path, bool]:
+    """Find each folder of `accept` in or around these paths and attempts, by its real path.
+
+    The value is True if the paths cover all of its runs.
+    """
+    is_covered = {}
+    for place in {*paths, *(attempt.folder for attempt in attempts)}:
+        for folder in [place.resolve(), *place.resolve().parents]:
+            if os.path.exists(folder / RECORD_FILE):  # noqa: PTH110  (Path's can raise.)
+                is_covered[folder] = False
+                break
+    for path in paths:
+        top = path.resolve()
+        if top.name == RUNS and top.parent in is_covered:
+            is_covered[top.parent] = True
+        for folder in folders_below(top) if top.is_dir() else ():
+            if os.path.exists(folder / RECORD_FILE):  # noqa: PTH110
+                is_covered[folder.resolve()] = True
+    return dict(sorted(is_covered.items()))
 
 
 def load_attempts(paths: Sequence[Path], select: str | None) -> list[Attempt]:
@@ -286,24 +313,22 @@ def load_attempts(paths: Sequence[Path], select: str | None) -> list[Attempt]:
 
     Those of other workloads than the selected one are included, since they can tell of a bad GPU.
     """
-    accept_folders = {}
-    for folder in filter(None, map(accept_folder_at, paths)):
-        accept_folders[os.path.realpath(folder)] = folder
-    with_runs = [path for path in paths if not accept_folder_at(path) or _has_runs(path)]
-    attempts = attempts_in(load(with_runs, also=select))
-    given = {attempt.folder for attempt in attempts}.intersection(paths)
-    for attempt in attempts:
-        base = accept_folder_at(attempt.folder.parent)
-        if base and attempt.folder not in given:
-            accept_folders.setdefault(os.path.realpath(base), base)
-
-    by_parent = grouped(attempts, lambda attempt: os.path.realpath(attempt.folder.parent))
+    # A folder of `accept` has attempts even if no job made a run.
+    with_runs = [
+        path for path in paths if _has_runs(path) or not any(accept_folders([path]).values())
+    ]
+    loaded = attempts_in(load(with_runs, also=select))
+    by_real_path = grouped(loaded, lambda attempt: attempt.folder.resolve())
     attempts = []
-    for folder in accept_folders.values():
-        attempts += AcceptFolder(folder).with_jobs(
-            by_parent.pop(os.path.realpath(folder / RUNS), [])
-        )
-    attempts += [attempt for others in by_parent.values() for attempt in others]
+    for folder, is_covered in accept_folders(paths, loaded).items():
+        given = []
+        # A link may have led to a run, and only its own name tells which job made it.
+        for run_folder in sorted((folder / RUNS).glob("*")):
+            found = by_real_path.pop(run_folder.resolve(), [])
+            given += [replace(attempt, folder=run_folder) for attempt in found]
+        with_jobs = AcceptFolder(folder).with_jobs(given)
+        attempts += [attempt for attempt in with_jobs if is_covered or attempt.rows]
+    attempts += [attempt for others in by_real_path.values() for attempt in others]
     if not any(is_selected(attempt.workload, select) for attempt in attempts):
         places = listed([str(path) for path in paths])
         raise Refused(f"{places} holds no run of {select or 'this benchmark'}")

@@ -12,16 +12,10 @@ from functools import cached_property
 from statistics import fmean, median, median_high
 
 from ppo_atari.measurements.aggregate import Aggregate, aggregate
-from ppo_atari.measurements.rows import (
-    Measurement,
-    Workload,
-    describe_differences,
-    describe_gpu,
-    grouped,
-    label,
-    usual,
-)
+from ppo_atari.measurements.rows import Measurement, Workload, describe_gpu, grouped, usual
+from ppo_atari.measurements.uncertainty import Error, margin
 from ppo_atari.measurements.workload_names import short_name
+from ppo_atari.results.facts import describe_differences, label
 from ppo_atari.util.text import natural_order
 from ppo_atari.verdicts import noise
 from ppo_atari.verdicts.attempts import Attempt, History, attempt_of, history_of
@@ -29,6 +23,7 @@ from ppo_atari.verdicts.checks import NOTABLE_CHANGE, check_run
 from ppo_atari.verdicts.policy import (
     DEFAULT_TOLERANCE,
     DISTURBANCES,
+    HARDWARE_FAULTS,
     Finding,
     Kind,
     Verdict,
@@ -132,9 +127,20 @@ def assess(
         findings += check.findings()
     gpus.sort(key=lambda gpu: natural_order(gpu.label))
     findings += _check_for_wrong_results_before(gpus, suspects, history)
+    for attempt in history.set_aside:
+        findings += _hardware_faults(attempt)
     findings += map(_misdating, history.misdated)
     findings = [replace(finding, workload=history.workload) for finding in findings]
     return Assessment(history, gpus, findings)
+
+
+def _hardware_faults(attempt: Attempt) -> Iterator[Finding]:
+    """Yield what a run that does not count still shows to be wrong with its GPUs."""
+    for row in attempt.rows:
+        for finding in check_run(row):
+            if finding.kind in HARDWARE_FAULTS:
+                text = f"in {attempt.folder}, {finding.text}"
+                yield replace(finding, text=text, device=_number_of(row))
 
 
 def _misdating(attempt: Attempt) -> Finding:
@@ -278,11 +284,12 @@ class _AttemptCheck:
         # The scatter between the repeats cannot serve here, since a slow one would widen it.
         run_noise = median(map(noise.noise_within_runs, repeated))
         chances = sum(len(runs.rows) for runs in repeated)
+        freedom = sum(len(row.rates) - 1 for runs in repeated for row in runs.rows)
         for runs in repeated:
             slowest, *others = sorted(runs.rows, key=lambda row: row.rate)
             typical = median(row.rate for row in others)
-            error = run_noise * math.sqrt(1 + 1 / len(others))
-            if slowest.rate * (1 + noise.allowance(error, chances)) < (1 - tolerance) * typical:
+            error = Error(run_noise * math.sqrt(1 + 1 / len(others)), freedom)
+            if slowest.rate * margin(error, chances) < (1 - tolerance) * typical:
                 text = (
                     f"one of its runs gave {slowest.rate:,.1f} steps/s, and the others "
                     f"{typical:,.1f}"
@@ -298,8 +305,10 @@ class _AttemptCheck:
             shortfall = 1 - rate / typical
             if shortfall <= NOTABLE_CHANGE:
                 continue
-            error = fmean(noise.standard_error(other.valid).relative for other in rated)
-            if shortfall > noise.allowance(error * math.sqrt(2), len(rated)):
+            errors = [noise.standard_error(other.valid) for other in rated]
+            pooled = fmean(error.relative for error in errors) * math.sqrt(2)
+            freedom = sum(error.freedom for error in errors)
+            if rate * margin(Error(pooled, freedom), len(rated)) < typical:
                 text = (
                     f"{shortfall:.0%} slower than its siblings: {rate:,.0f} steps/s, against a "
                     f"median of {typical:,.0f} for the others"

@@ -1,4 +1,4 @@
-"""Which runs count. The newest attempt decides, and the earlier ones are history.
+"""Which runs count. The newest unchanged attempt decides, and the earlier ones are history.
 
 An attempt is one run folder of one workload on one host, with all its GPUs and its repeats.
 """
@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 
+from ppo_atari.launch.protocol import unchanged_name
 from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.util.hostlist import HostNames
 from ppo_atari.util.text import natural_order
@@ -16,6 +17,8 @@ from ppo_atari.verdicts.policy import Finding
 
 ACCEPT_LOGS = "logs"  # `accept` keeps the logs of its jobs here, beside the folder of its runs.
 CLOCK_SKEW = timedelta(hours=1)
+
+STALE_AFTER = timedelta(weeks=1)
 UNDATED = datetime.min.replace(tzinfo=UTC)
 
 
@@ -35,11 +38,23 @@ class Attempt:
     def uuids(self) -> set[str]:
         return {uuid for row in self.rows if row.is_last for uuid in row.uuids}
 
+    @property
+    def is_changed(self) -> bool:
+        """Whether flags or edits changed its workload. Without a result, its name tells."""
+        return any(
+            row.result.workload_changes if row.folder else row.name != unchanged_name(row.name)
+            for row in self.rows
+        )
+
     def counts_beside(self, older: "Attempt") -> bool:
         """Tell whether both count, as one-GPU jobs and machines of one name do."""
-        both_name_their_gpus = bool(self.uuids and older.uuids)
-        shares_no_gpu = self.uuids.isdisjoint(older.uuids)
-        return both_name_their_gpus and shares_no_gpu and not self.was_submitted
+        if self.was_submitted or not (
+            self.uuids and older.uuids and self.started and older.started
+        ):
+            return False
+        models = {row.model for row in [*self.rows, *older.rows]} - {None}
+        is_recent = self.started - older.started <= STALE_AFTER
+        return self.uuids.isdisjoint(older.uuids) and is_recent and len(models) <= 1
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,8 @@ class History:
     earlier: list[Attempt] = field(default_factory=list)
     misdated: list[Attempt] = field(default_factory=list)
     """Those whose place in the order is unknown. One is also current if there is no other."""
+    set_aside: list[Attempt] = field(default_factory=list)
+    """Changed attempts that are newer than the unchanged one. Only their hardware faults count."""
 
     @property
     def has_only_misdated(self) -> bool:
@@ -58,7 +75,7 @@ class History:
 
     @property
     def attempts(self) -> list[Attempt]:
-        return list(dict.fromkeys([*self.current, *self.earlier, *self.misdated]))
+        return list(dict.fromkeys([*self.current, *self.earlier, *self.misdated, *self.set_aside]))
 
     def before(self, attempt: Attempt) -> Attempt | None:
         """Return the attempt that this current one has replaced."""
@@ -101,9 +118,15 @@ def history_of(attempts: Sequence[Attempt], since: datetime | None = None) -> Hi
     """Sort one machine's attempts of one workload. None from before `since` is current."""
     history = History(attempts[0].workload, [])
     latest_possible = datetime.now(UTC) + CLOCK_SKEW
+    recent = [attempt for attempt in attempts if (attempt.started or UNDATED) >= (since or UNDATED)]
+    has_an_unchanged_run = any(attempt.rows and not attempt.is_changed for attempt in recent)
     newer: list[Attempt] = []
     for attempt in sorted(attempts, key=_age, reverse=True):
         started = attempt.started or UNDATED
+        # What `accept` submitted always counts, or an older pass could stand in for it.
+        if has_an_unchanged_run and attempt.is_changed and not attempt.was_submitted:
+            (history.earlier if newer else history.set_aside).append(attempt)
+            continue
         may_be_the_newest = len(attempts) > 1 and not (attempt.started or attempt.was_submitted)
         if started > latest_possible or (may_be_the_newest and not since):
             history.misdated.append(attempt)

@@ -1,17 +1,20 @@
 """What a node should deliver under one workload, and the file in which a person can say so."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Annotated, Any
 
 from ppo_atari.config import Config
-from ppo_atari.config.flags import Role, TrainingFlags, as_stored, flags_marked
-from ppo_atari.config.options import Count, Fraction, Positive
+from ppo_atari.config.flags import Role, TrainingFlags, as_stored
+from ppo_atari.config.options import Count, Fraction, Positive, flag
 from ppo_atari.errors import Refused
-from ppo_atari.launch.workloads import find_workload
-from ppo_atari.measurements.rows import HARDWARE_FACTS, Workload, describe_env
-from ppo_atari.measurements.workload_names import OUR_NAME, full_name, shipped_names, short_name
+from ppo_atari.launch.workloads import read_workload
+from ppo_atari.measurements.rows import HARDWARE, SWITCHES, describe_engine
+from ppo_atari.measurements.workload_names import (
+    full_name,
+    shipped_file,
+)
+from ppo_atari.results.facts import EXPERIMENT, Exemption, describe_env, exempt, flags_of, select
 from ppo_atari.util.reading import check_version
 from ppo_atari.util.records import keys_of, parsed, refuse_other_keys, stored_as, to_json
 from ppo_atari.util.writing import json_bytes
@@ -37,6 +40,7 @@ class Baseline:
     model: Annotated[str | None, stored_as("device_name")] = None
     hardware: dict[str, Any] = field(default_factory=dict)
     software: dict[str, str] = field(default_factory=dict)
+    """Versions and settings that every node must have."""
     flags: dict[str, Any] = field(default_factory=dict)
     engine: str | None = TrainingFlags.engine
     phases: dict[str, float] = field(default_factory=dict)
@@ -44,7 +48,7 @@ class Baseline:
     gflops: Positive | None = None
     cpu_quota: Count | None = None
     measured_with: dict[str, str] = field(default_factory=dict)
-    """How the rate was measured. It is only a record, and no node is held to it."""
+    """The software and the method that gave the rate. It is a record, and not a term."""
 
     def rate_of(self, slot: str | None) -> float | None:
         """Return the rate that is expected of a GPU in this slot."""
@@ -79,18 +83,28 @@ class Contract:
                 baseline = replace(baseline, engine=engine)
         return baseline
 
+    @property
+    def stated_flags(self) -> set[str]:
+        """The flags that a run may have changed, because the file says what they are to be."""
+        names = set(self.stated.flags)
+        if "flags" not in self.left_out:  # It states the counts that these would set.
+            names.update(flags_of(exempt(Exemption.SETS_A_COUNT)))
+        if "engine" not in self.left_out:
+            names.add("engine")
+            names.update(name for name in SWITCHES if flag(name) in str(self.stated.engine).split())
+        return names
+
 
 def _shipped_workload(name: str) -> tuple[dict[str, Any], str | None] | None:
     """Return the flags and the engine of a workload of the pack, less what follows the machine."""
-    if short_name(name) not in shipped_names():
+    file = shipped_file(name)
+    if file is None:
         return None
-    given = find_workload(None if name == OUR_NAME else Path(short_name(name)), None).flags
-    workload = Workload.of_flags(Config(**given).resolved(1, accelerated=True, world_size=1))
-    flags = dict(workload.flags)
-    del flags["world_size"]
-    if "num_envs" not in given:
-        del flags["num_envs"], flags["num_minibatches"]
-    return flags, workload.engine
+    given = read_workload(file).flags
+    config = Config(**given).resolved(1, accelerated=True, world_size=1)
+    open_counts = Exemption.NONE if "num_envs" in given else Exemption.FOLLOWS_THE_CPUS
+    names = flags_of(select(Role.WORK, unless=Exemption.SETS_A_COUNT | open_counts))
+    return {name: getattr(config, name) for name in names}, describe_engine(config)
 
 
 def baseline_bytes(baselines: Sequence[Baseline]) -> bytes:
@@ -110,12 +124,9 @@ def read_contracts(content: Any, where: object) -> list[Contract]:
     keys = keys_of(Baseline)
     for stored in parsed(content["workloads"], list[dict[str, Any]], where, "'workloads'"):
         refuse_other_keys(stored, keys.values(), where)
-        baseline = _cleaned(parsed(stored, Baseline, where), where)
+        baseline = _cleaned(_migrated(parsed(stored, Baseline, where), stored), where)
         if "flags" in stored:
             baseline = replace(baseline, flags=_with_default_flags(baseline.flags, where))
-        if _was_saved_before_graphs(stored):
-            graphs = "on" if "--cudagraphs" in (baseline.engine or "") else "off"
-            baseline = replace(baseline, measured_with={"cudagraphs": graphs})
         left_out = frozenset(name for name, key in keys.items() if key not in stored)
         contracts.append(Contract(baseline, left_out))
     names = {contract.stated.name for contract in contracts}
@@ -124,24 +135,40 @@ def read_contracts(content: Any, where: object) -> list[Contract]:
     return contracts
 
 
-def _was_saved_before_graphs(stored: dict[str, Any]) -> bool:
-    """Tell whether --save-baseline wrote this workload, in a release before 0.3.0."""
-    release = stored.get("software", {}).get("ppo_atari", "")
-    is_saved = "noise" in stored and "measured_with" not in stored
-    return is_saved and release.startswith(("0.1.", "0.2."))
+def _migrated(baseline: Baseline, keys: Container[str]) -> Baseline:
+    """Read a workload that --save-baseline wrote before 0.3.0 as it would be written today."""
+    release = baseline.software.get("ppo_atari", "")
+    is_saved = "noise" in keys and "measured_with" not in keys
+    if not (is_saved and release.startswith(("0.1.", "0.2."))):
+        return baseline
+    graphs = "on" if "--cudagraphs" in (baseline.engine or "") else "off"
+    baseline = replace(
+        baseline, software={}, measured_with=baseline.software | {"cudagraphs": graphs}
+    )
+    engine, _, edits = (baseline.engine or "").partition(" with ")
+    if edits:
+        baseline = replace(baseline, engine=engine, flags=baseline.flags | {"definitions": edits})
+    return baseline
 
 
 def _cleaned(stored: Baseline, where: object) -> Baseline:
-    refuse_other_keys(stored.hardware, HARDWARE_FACTS, where)
-    hardware, software = _without_notes(stored.hardware), _without_notes(stored.software)
+    refuse_other_keys(stored.hardware, [fact.name for fact in HARDWARE], where)
+    hardware = _without_notes(stored.hardware)
     for name, value in hardware.items():  # "700" would differ from every GPU's 700.
         parsed(value, _NOT_NUMBERS.get(name, float), where, repr(name))
-    if "env" in software:
-        software["env"] = describe_env(software["env"].split())
-    # A name that is pasted from a web page can hold no-break spaces.
-    model = stored.model and stored.model.replace("\xa0", " ")
-    name = full_name(stored.name.strip())
-    return replace(stored, name=name, hardware=hardware, software=software, model=model)
+    software, measured_with = _without_notes(stored.software), _without_notes(stored.measured_with)
+    for versions in (software, measured_with):
+        if "env" in versions:
+            versions["env"] = describe_env(versions["env"].split())
+    return replace(
+        stored,
+        name=full_name(stored.name.strip()),
+        hardware=hardware,
+        software=software,
+        measured_with=measured_with,
+        # A name that is pasted from a web page can hold no-break spaces.
+        model=stored.model and stored.model.replace("\xa0", " "),
+    )
 
 
 def _without_notes(facts: dict[str, Any]) -> dict[str, Any]:
@@ -153,14 +180,18 @@ def _without_notes(facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_default_flags(flags: dict[str, Any], where: object) -> dict[str, Any]:
-    """A flag that is left out, such as one that is newer than the file, has its default."""
+    """A flag of the work that is left out, such as one newer than the file, has its default."""
     if list(flags) == ["benchmark"]:  # Another program's runs, which recorded no flags.
         return parsed(flags, dict[str, str], where)
-    names = flags_marked(Role.WORKLOAD)
-    refuse_other_keys(flags, [*names, "world_size"], where)
+    # The other flags that can change a workload may be stated too.
+    known = flags_of(select(*EXPERIMENT, Role.METHOD, unless=Exemption.SEED | Exemption.LABEL))
+    refuse_other_keys(flags, [*known, "world_size", "definitions"], where)
     network = parsed(flags.get("network", TrainingFlags.network), str, where, "'network'")
     kind_of_network = network.split(" ")[0]  # A custom network's name also gives its size.
     checked = as_stored(TrainingFlags.from_stored(flags | {"network": kind_of_network}, where))
+    work = flags_of(select(Role.WORK, unless=Exemption.SETS_A_COUNT))
+    completed = {name: getattr(checked, name) for name in known if name in work or name in flags}
     ranks: Any = parsed(flags.get("world_size", 1), Count, where, "'world_size'")
-    completed = {name: getattr(checked, name) for name in names}
+    if flags.get("definitions"):
+        completed["definitions"] = parsed(flags["definitions"], str, where, "'definitions'")
     return completed | {"network": network, "world_size": ranks}

@@ -43,6 +43,10 @@ def _check_ending(row: Measurement) -> Iterator[Finding]:
     if row.gives_rates and len(row.rates) < FEWEST_RATES:
         text = f"too few rates: {len(row.rates)}, where {FEWEST_RATES} are needed"
         yield Finding(Kind.TOO_FEW_RATES, text)
+    is_on_a_gpu = row.folder and row.result.resources.device != "cpu"
+    if is_on_a_gpu and not row.result.self_check:
+        text = "it had no self-check, so its GPU may have computed wrong results"
+        yield Finding(Kind.UNCHECKED, text)
 
 
 def _check_for_other_work(row: Measurement) -> Iterator[Finding]:

@@ -1,32 +1,35 @@
 """Machines side by side under one workload: what differs, and whether one is faster."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from ppo_atari.config.config import BatchShape
 from ppo_atari.config.flags import UNROLLS_PER_STEP
 from ppo_atari.errors import Refused
 from ppo_atari.measurements.aggregate import Aggregate
 from ppo_atari.measurements.loading import undamaged
-from ppo_atari.measurements.rows import Differences, Measurement, differences, grouped
-from ppo_atari.measurements.uncertainty import FEWEST_RATES
+from ppo_atari.measurements.rows import Measurement
+from ppo_atari.measurements.uncertainty import BOTH_WAYS, FEWEST_RATES, Error, margin
 from ppo_atari.measurements.workload_names import OUR_NAME, RETIRED_NAME, is_selected
+from ppo_atari.results.facts import FACTS, Differences, Exemption, Facts, differences, exempt
 from ppo_atari.verdicts import noise
 from ppo_atari.verdicts.acceptance import load_attempts
-from ppo_atari.verdicts.assessment import Assessment, assess, gpus_with_wrong_results
+from ppo_atari.verdicts.assessment import Assessment, Gpu, assess, gpus_with_wrong_results
 from ppo_atari.verdicts.attempts import find_machines
 from ppo_atari.verdicts.baseline import Baseline
-from ppo_atari.verdicts.conformity import Requirement, is_same_hardware
-from ppo_atari.verdicts.policy import Finding, Kind, Verdict, deciding_finding
+from ppo_atari.verdicts.conformity import Requirement
+from ppo_atari.verdicts.policy import DEFAULT_TOLERANCE, Finding, Kind, Verdict, deciding_finding
 
 LEAST_LEAD = 1.02  # Each node is one sample of its kind, and two of a kind differ by this much.
 CANNOT_TELL = "can't tell"
 
-# These are shown as the run's folder, as its CPU budget, and as its count of minibatches.
-_FLAGS_SHOWN_OTHERWISE = ("output_dir", "resume", "cpus", "minibatch_size")
+LEVEL_WITHIN = 1.05
 
 
 def assess_one_machine(path: Path, select: str | None) -> dict[str, Assessment]:
@@ -76,7 +79,7 @@ class Side:
         """The flags of its workload, and the program that ran it."""
         flags = dict(self.first.workload.flags) if self.first.workload else {}
         program = OUR_NAME if self.engine else flags.get("benchmark", RETIRED_NAME)
-        return flags | {"benchmark": program}
+        return {"definitions": None} | flags | {"benchmark": program}
 
     @property
     def work_of_a_step(self) -> dict[str, Any] | None:
@@ -84,33 +87,23 @@ class Side:
         flags, work = self.first.flags, self.work
         if not (flags and self.first.result.resources.envs_follow_cpus):
             return None
-        envs = work.pop("num_envs") or 1
-        minibatches = work.pop("num_minibatches")
-        batch = BatchShape(envs, flags.num_steps, minibatches, flags.algorithm in UNROLLS_PER_STEP)
+        by_unroll = flags.algorithm in UNROLLS_PER_STEP
+        batch = BatchShape(
+            work["num_envs"] or 1, flags.num_steps, work["num_minibatches"], by_unroll
+        )
+        for fact in exempt(Exemption.FOLLOWS_THE_CPUS):
+            del work[fact.name]
         return work | {"minibatch_size": batch.minibatch_size}
 
     @cached_property
-    def circumstances(self) -> dict[str, Any]:
-        """All that it recorded of the machine, the flags and the software."""
-        first, rows = self.first, self.measured.rows or self.assessment.rows
-        models = {row.result.machine.accelerator for row in rows} - {None}
-        facts = {"hostname": first.host, "accelerator": ", ".join(sorted(map(str, models))) or None}
-        hardware = [fact for row in rows for fact in row.hardware.items()]
-        for name, pairs in grouped(hardware, lambda fact: fact[0]).items():
-            facts[name] = min(value for _, value in pairs)
-        flags = vars(first.flags) if first.flags else {}
-        return {
-            **facts,
-            **{name: value for name, value in flags.items() if name not in _FLAGS_SHOWN_OTHERWISE},
-            "device": first.result.resources.device or None,
-            "cpu_budget": first.result.resources.cpu_budget or None,
-            "convolution_precision": first.convolution_precision,
-            "engine": self.engine,
-            "cudagraphs": first.result.used_graphs,
-            "launcher": first.launcher,
-            "processes": self.measured.gpus // first.ranks,
-            **first.software,
-        }
+    def facts(self) -> Facts:
+        """All that it recorded. Of GPUs that differ, it has every model and the least values."""
+        rows = self.measured.rows or self.assessment.rows
+        facts = self.first.facts | {"processes": self.measured.gpus // self.first.ranks}
+        for name in self.first.hardware:
+            facts[name] = min(row.hardware[name] for row in rows if name in row.hardware)
+        models = {row.result.machine.accelerator or "" for row in rows} - {""}
+        return facts | {"accelerator": ", ".join(sorted(models)) or None}
 
 
 def workload_differences(a: Side, b: Side) -> Differences:
@@ -123,20 +116,30 @@ def workload_differences(a: Side, b: Side) -> Differences:
 
 def differences_between(sides: Sequence[Side]) -> dict[str, list[Any]]:
     """Return each fact in which the machines differ, with a value for each machine."""
-    names = dict.fromkeys(name for side in sides for name in side.circumstances)
-    unlike = {}
-    for name in names:
-        values = [side.circumstances.get(name) for side in sides]
-        if not all(is_same_hardware(name, values[0], value) for value in values):
-            unlike[name] = values
-    return unlike
+    unlike: set[str] = set()
+    for first, second in combinations(sides, 2):
+        unlike.update(differences(first.facts, second.facts))
+    return {name: [side.facts.get(name) for side in sides] for name in FACTS if name in unlike}
 
 
-def leaders(sides: Sequence[Side], merits: Sequence[float]) -> list[Side]:
-    """Return the best, and then each that is level with it."""
-    ranked = sorted(zip(merits, sides, strict=True), key=lambda pair: -pair[0])
-    best_merit, best = ranked[0]
-    return [side for merit, side in ranked if best_merit <= merit * Comparison(side, best).lead]
+class Ranking(NamedTuple):
+    leaders: list[Side]
+    """The best, and then each that it does not clearly lead."""
+    are_level: bool
+    """Whether those are known to be close. Otherwise they cannot be told apart."""
+
+
+def rank(sides: Sequence[Side], merits: Sequence[float]) -> Ranking:
+    """Rank the machines by a merit that is as noisy as their rates, such as a rate for a price."""
+    (best_merit, best), *others = sorted(zip(merits, sides, strict=True), key=lambda pair: -pair[0])
+    leaders, are_level = [best], True
+    for merit, side in others:
+        comparison = Comparison(side, best)
+        lead = best_merit / merit
+        if lead <= comparison.lead:
+            leaders.append(side)
+            are_level &= lead * (comparison.margin or math.inf) <= LEVEL_WITHIN
+    return Ranking(leaders, are_level)
 
 
 @dataclass(frozen=True)
@@ -172,7 +175,10 @@ class Comparison:
     @cached_property
     def margin(self) -> float | None:
         """The factor to within which a ratio is known. None with too few rates."""
-        return noise.margin_of_ratio(self.a.measured, self.b.measured)
+        a, b = self.a.measured, self.b.measured
+        if not (noise.has_enough_rates(a) and noise.has_enough_rates(b)):
+            return None
+        return margin(noise.error_of_ratio(a, b, noise.usual_noise([a, b])))
 
     @property
     def lead(self) -> float:
@@ -204,6 +210,8 @@ class Comparison:
         per_gpu, per_node = self._in_a_word(self.ratio), self._in_a_word(self.node_ratio)
         if per_gpu != per_node:
             return "mixed", f"for each GPU: {per_gpu}; for the node: {per_node}"
+        if per_gpu != "slower" and self.slow_gpu:
+            return "mixed", f"B's device {self.slow_gpu.device} is slower: {self.slow_gpu.text}"
         if per_gpu != CANNOT_TELL:
             return per_gpu, "the interval leaves out 1"
         if 1 / self.margin <= self.ratio <= self.margin:
@@ -215,29 +223,46 @@ class Comparison:
             return "faster"
         return "slower" if ratio < 1 / self.lead else CANNOT_TELL
 
+    @cached_property
+    def slow_gpu(self) -> Finding | None:
+        """A GPU of B that is clearly slower than its match in A, by the default tolerance."""
+        slow = (found for found in self.gate(1 - DEFAULT_TOLERANCE) if found.kind == Kind.SLOW)
+        return next(slow, None)
+
     def gate(self, least: float) -> list[Finding]:
-        """Return the findings on B, if it is held to this share of A as a baseline."""
+        """Return the findings on B, if each of its GPUs is held to this share of one of A's."""
         a, b = self.a.assessment, self.b.assessment
         problem_of_a = deciding_finding(a.findings)
         if problem_of_a:  # Whatever is wrong with A says nothing against B.
             return [*b.findings, Finding(Kind.NO_YARDSTICK, f"in run A, {problem_of_a.text}")]
-        requirement = Requirement(self._baseline(), 1 - least, len(b.gpus))
-        # GPUs are paired by their rates, so B's are given their places in that order as slots.
-        by_rate = sorted(b.gpus, key=lambda gpu: gpu.valid.rate_per_gpu or 0)
-        gpus = [replace(gpu, slot=str(place)) for place, gpu in enumerate(by_rate)]
+
+        # GPUs are paired by their rates, so each is given its place in that order as its slot.
+        gpus_of_a, gpus_of_b = (
+            sorted(side.gpus, key=lambda gpu: gpu.valid.rate_per_gpu or 0) for side in (a, b)
+        )
+        rates = {str(place): gpu.valid.rate_per_gpu or 0 for place, gpu in enumerate(gpus_of_a)}
+        mean_rate = fmean(rates.values())
+        slots = {slot: rate / mean_rate for slot, rate in rates.items()}
+        # It has no hardware or software, since those may differ in a comparison.
+        baseline = Baseline(name=b.history.workload, rate=mean_rate, slots=slots)
+        gpus = [replace(gpu, slot=str(place)) for place, gpu in enumerate(gpus_of_b)]
+
+        # The headline ranks no machine whose runs are not valid, so its rate cannot fail it either.
+        least_margin = (
+            self._margin_of_a_pair(gpus_of_a, gpus) if b.verdict == Verdict.PASS else math.inf
+        )
+        requirement = Requirement(baseline, 1 - least, len(gpus), least_margin=least_margin)
         return [*requirement.check(replace(b, gpus=gpus)), *self._check_gpu_count()]
 
-    def _baseline(self) -> Baseline:
-        """Return A's rates as a baseline for B. Other hardware is no fault in a comparison."""
-        gpus_of_a = self.a.assessment.gpus
-        rates = sorted(gpu.valid.rate_per_gpu or 0 for gpu in gpus_of_a)
-        mean_rate = sum(rates) / len(rates)
-        return Baseline(
-            name=self.b.assessment.history.workload,
-            rate=mean_rate,
-            slots={str(place): rate / mean_rate for place, rate in enumerate(rates)},
-            noise=noise.noise_of_a_ratio(gpus_of_a[0].valid, self.b.measured),
+    def _margin_of_a_pair(self, gpus_of_a: list[Gpu], gpus_of_b: list[Gpu]) -> float:
+        """Return the margin for one of several pairs of GPUs. It is at least the headline's."""
+        usual = noise.usual_noise(gpu.valid for gpu in [*gpus_of_a, *gpus_of_b])
+        pairs = zip(gpus_of_a, gpus_of_b, strict=False)
+        errors = [noise.error_of_ratio(a.valid, b.valid, usual) for a, b in pairs]
+        pooled = Error(
+            fmean(error.relative for error in errors), sum(error.freedom for error in errors)
         )
+        return max(margin(pooled, BOTH_WAYS * len(errors)), self.margin or 1)
 
     def _check_gpu_count(self) -> Iterator[Finding]:
         gpus_of_a, gpus_of_b = self.a.measured.gpus, self.b.measured.gpus

@@ -1,28 +1,22 @@
 """Holding one node to a baseline: its flags, its hardware and the speed of each of its GPUs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ppo_atari.measurements.aggregate import Aggregate
-from ppo_atari.measurements.rows import Measurement, describe_differences
-from ppo_atari.util.text import natural_order
+from ppo_atari.measurements.rows import Measurement
+from ppo_atari.measurements.uncertainty import Error, margin
+from ppo_atari.results.facts import describe_differences, differences, label
+from ppo_atari.util.text import listed, natural_order
 from ppo_atari.verdicts import noise
 from ppo_atari.verdicts.assessment import Assessment, Gpu
-from ppo_atari.verdicts.baseline import Baseline
+from ppo_atari.verdicts.baseline import Baseline, Contract
 from ppo_atari.verdicts.policy import Finding, Kind, Verdict, deciding_finding
 
 MAX_OWN_NOISE = 0.05  # Without a cap, a collapsing rate would excuse itself by its own scatter.
 LEAST_TELLING_UPDATE = 0.1  # A smaller share of the time is mostly the host's launches.
 
-# Firmware reserves a little more or less memory, and clocks differ a little between boots.
-_MAY_DIFFER_BY = {
-    "memory_bytes": 0.01,
-    "power_limit_watts": 0.03,
-    "max_clock_mhz": 0.03,
-    "memory_clock_mhz": 0.03,
-}
 _SUSPECTS = {
     "emulation": "the CPUs",
     "inference": "the GPU or its link",
@@ -33,20 +27,18 @@ _SUSPECTS = {
 }
 
 
-def is_same_hardware(name: str, first: Any, second: Any) -> bool:
-    if name in _MAY_DIFFER_BY and None not in (first, second):
-        return math.isclose(first, second, rel_tol=_MAY_DIFFER_BY[name])
-    return bool(first == second)
-
-
 @dataclass(frozen=True)
 class Requirement:
     baseline: Baseline
     tolerance: float
     gpus_judged: int
     """The more GPUs are held to it, the more noise is allowed for each."""
-    has_a_sure_rate: bool = True
-    """False if too few nodes elected the rate for a GPU to fail by it."""
+    contract: Contract | None = None
+    """The file's own terms, if the baseline is from one."""
+    can_fail_by_the_rate: bool = True
+    """False if too few nodes elected the baseline's rate."""
+    least_margin: float = 1.0
+    """The margin for noise, if the baseline's rate is as uncertain as the GPU's."""
 
     def check(self, node: Assessment) -> list[Finding]:
         """Return the node's own findings, with those that the baseline adds."""
@@ -59,6 +51,7 @@ class Requirement:
             findings.append(other_work)
         for gpu in node.gpus:
             findings += self._check_hardware(gpu)
+            findings += self._check_that_the_terms_were_recorded(gpu)
             if other_work or not self._is_the_model(gpu.latest):
                 continue
             findings += self._check_speed(gpu)
@@ -67,31 +60,43 @@ class Requirement:
         findings = [replace(finding, workload=self.baseline.name) for finding in findings]
         return list(dict.fromkeys(findings))
 
-    def allowance(self, measured: Aggregate) -> float:
-        """Return the share of this GPU's rate that noise can explain."""
-        usual_error = self.baseline.noise / math.sqrt(len(measured.rows))
-        own_error = noise.standard_error(measured).relative
+    def margin(self, measured: Aggregate) -> float:
+        """Return the factor by which noise can have lowered this GPU's rate."""
+        own = noise.standard_error(measured)
+        # The GPUs are about equally noisy, so together they know that noise better than one does.
+        freedom = own.freedom * self.gpus_judged
+        usual_error = Error(self.baseline.noise / math.sqrt(len(measured.rows)), freedom)
+        own_error = Error(own.relative, freedom)
         return max(
-            noise.allowance(usual_error, self.gpus_judged),
-            min(noise.allowance(own_error, self.gpus_judged), MAX_OWN_NOISE),
+            margin(usual_error, self.gpus_judged),
+            min(margin(own_error, self.gpus_judged), 1 + MAX_OWN_NOISE),
+            self.least_margin,
         )
 
     def check_flags(self, node: Assessment) -> Finding | None:
+        """Return a finding if the node did other work than the baseline's, or on another engine."""
         baseline = self.baseline
         if node.workload is None or not baseline.flags:
             return None
-        flags = dict(node.workload.flags)
-        unlike = {
-            name: (flags.get(name), value)
-            for name, value in baseline.flags.items()
-            if flags.get(name) != value
+        row = next(row for row in node.rows if row.workload == node.workload)
+        changes = {
+            name: values[-1] for name, values in row.result.workload_changes.items() if values
         }
-        if list(unlike) == ["world_size"] and flags["world_size"] < baseline.flags["world_size"]:
-            text = f"it ran on {flags['world_size']} of {baseline.flags['world_size']} GPUs"
+        ran = (vars(row.flags) if row.flags else {}) | changes | dict(node.workload.flags)
+        wanted = {"definitions": None} | baseline.flags
+        unlike = differences({name: ran.get(name) for name in wanted}, wanted)
+        if list(unlike) == ["world_size"] and ran["world_size"] < wanted["world_size"]:
+            text = f"it ran on {ran['world_size']} of {wanted['world_size']} GPUs"
             return Finding(Kind.MISSING_DEVICE, text)
         if unlike:
             text = f"it ran with {describe_differences(unlike, 'in place of')}"
             return Finding(Kind.OTHER_WORKLOAD, text)
+
+        if self.contract:
+            unstated = [label(name) for name in changes if name not in self.contract.stated_flags]
+            if unstated:
+                text = f"it changed {listed(unstated)} in its workload, and the baseline does not"
+                return Finding(Kind.OTHER_WORKLOAD, text)
         if node.workload.engine != baseline.engine:
             text = f"it ran with the engine {node.workload.engine} in place of {baseline.engine}"
             return Finding(Kind.OTHER_SOFTWARE, text)
@@ -120,7 +125,12 @@ class Requirement:
                 text = f"it is {row.model} in place of {baseline.model}"
                 yield Finding(Kind.OTHER_DEVICE, text, gpu.label)
                 continue
-            unlike = _unlike_hardware(row.hardware, baseline.hardware)
+            unlike = differences(row.hardware, baseline.hardware)
+            if (
+                "pcie_width" in unlike
+                and row.hardware["pcie_width"] > baseline.hardware["pcie_width"]
+            ):
+                del unlike["pcie_width"]  # A wider link is no fault.
             if unlike:
                 text = f"it has {describe_differences(unlike, 'in place of')}"
                 yield Finding(Kind.OTHER_HARDWARE, text, gpu.label)
@@ -130,6 +140,24 @@ class Requirement:
             if should_be_read and not was_read and not row.failure:
                 text = "its health was not read, as that of the baseline's GPUs was"
                 yield Finding(Kind.HEALTH_UNREAD, text, gpu.label)
+
+    def _check_that_the_terms_were_recorded(self, gpu: Gpu) -> Iterator[Finding]:
+        """A term that is written is enforced, so a node cannot pass one that it says nothing of."""
+        if self.contract is None:
+            return
+        stated = self.contract.stated
+        for row in gpu.rows:
+            if row.failure or not self._is_the_model(row):
+                continue
+            recorded = row.hardware | row.software
+            missing = [
+                label(name) for name in stated.hardware | stated.software if name not in recorded
+            ]
+            if stated.model and not row.model:
+                missing.append("its GPU's model")
+            if missing:
+                text = f"the baseline names {listed(missing)}, which this run did not record"
+                yield Finding(Kind.UNCHECKED, text, gpu.label)
 
     def _check_speed(self, gpu: Gpu) -> Iterator[Finding]:
         baseline = self.baseline
@@ -206,9 +234,9 @@ class Requirement:
         least = 1 - self.tolerance
         if share >= least:
             return None
-        if not self.has_a_sure_rate:
+        if not self.can_fail_by_the_rate:
             return Kind.NO_YARDSTICK
-        is_beyond_noise = share * (1 + self.allowance(measured)) < least
+        is_beyond_noise = share * self.margin(measured) < least
         return Kind.SLOW if is_beyond_noise else Kind.WITHIN_NOISE
 
     def _slowest_phase(self, measured: Aggregate) -> str:
@@ -233,16 +261,3 @@ def _excused(finding: Finding, gpu: Gpu) -> Finding:
     if finding.kind == Kind.CONTENDED and finding.device == gpu.label:
         return replace(finding, overruled=Verdict.PASS)
     return finding
-
-
-def _unlike_hardware(
-    hardware: Mapping[str, Any], wanted: Mapping[str, Any]
-) -> dict[str, tuple[Any, Any]]:
-    unlike = {}
-    for name, value in wanted.items():
-        if name not in hardware or is_same_hardware(name, hardware[name], value):
-            continue
-        is_a_wider_link = name == "pcie_width" and hardware[name] > value
-        if not is_a_wider_link:
-            unlike[name] = hardware[name], value
-    return unlike

@@ -26,14 +26,11 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
     rated = [[gpu for gpu in gpus if gpu.valid.rows] for gpus in alike]
 
     rate = _vote(rated, lambda gpu: gpu.valid.rate_per_gpu)
-    noise_within = _vote(rated, lambda gpu: noise.noise_within_runs(gpu.valid), median_low)
-    noise_between = _vote(rated, lambda gpu: noise.noise_between_runs(gpu.valid), median_low)
-    run_noise = max(noise_within or 0.0, noise_between or 0.0)
+    run_noise = noise.usual_noise(gpu.valid for gpus in rated for gpu in gpus)
     phases = _vote_on_each(rated, lambda gpu: gpu.valid.phases, median_low)
     gflops = _vote(rated, lambda gpu: gpu.valid.gflops)
     # Having no quota votes as infinity, because None would not count as a vote.
     quota = _vote(rated, lambda gpu: gpu.latest.cpu_quota or math.inf)
-    graphs = _vote(rated, lambda gpu: gpu.latest.result.used_graphs)
     return Baseline(
         name=name,
         rate=None if rate is None else _rounded(rate, 6),
@@ -42,12 +39,11 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
         devices=usual(len(gpus) for gpus in voters) or None,
         model=model,
         hardware=_hardware(alike),
-        software=_vote_on_each([node.gpus for node in nodes], lambda gpu: gpu.latest.software),
         flags=dict(workload.flags),
         engine=workload.engine,
         phases={phase: _rounded(time, 4) for phase, time in phases.items()},
         gflops=None if gflops is None else _rounded(gflops, 6),
-        measured_with={"cudagraphs": "on" if graphs else "off"},
+        measured_with=_vote_on_each([node.gpus for node in nodes], lambda gpu: gpu.latest.software),
         cpu_quota=None if quota == math.inf else quota,
     )
 

@@ -2,19 +2,26 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from statistics import NormalDist, median, median_high
 
 from ppo_atari.errors import Refused
-from ppo_atari.measurements.rows import Measurement, describe_differences, describe_gpu, grouped
+from ppo_atari.measurements.rows import Measurement, describe_gpu, grouped
 from ppo_atari.measurements.workload_names import is_selected, short_name
+from ppo_atari.results.facts import (
+    Exemption,
+    describe_differences,
+    differences,
+    exempt,
+    flags_of,
+)
 from ppo_atari.util.hostlist import HostNames
 from ppo_atari.util.text import counted, listed
 from ppo_atari.verdicts.assessment import Assessment, Gpu, assess, gpus_with_wrong_results
-from ppo_atari.verdicts.attempts import Attempt, History, Machine, find_machines
+from ppo_atari.verdicts.attempts import STALE_AFTER, Attempt, History, Machine, find_machines
 from ppo_atari.verdicts.baseline import Baseline, Contract
 from ppo_atari.verdicts.conformity import Requirement
 from ppo_atari.verdicts.election import FEWEST_NODES, elect_baseline
@@ -28,10 +35,11 @@ from ppo_atari.verdicts.policy import (
     worst_verdict,
 )
 
-STALE_AFTER = timedelta(weeks=1)
 VERY_SLOW_SLOT = 0.15
 LEAST_SPREADS_IN_A_TOLERANCE = 2.5  # With fewer, over 0.6% of healthy GPUs are beyond it.
 FEWEST_GPUS_FOR_A_SPREAD = 8
+
+_COUNT_SETTERS = flags_of(exempt(Exemption.SETS_A_COUNT))
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,9 @@ class Terms:
     """The workloads of a baseline file. Without them, the fleet elects its own baseline."""
     baseline_file: str | None = None
     min_rate: float | None = None
-    min_rate_workload: str | None = None
-    """The workload that the floor is for. It may be left out if only one is judged."""
+    """--min-rate, which is for the one workload that is judged."""
+    floors: Mapping[str, float] = field(default_factory=dict)
+    """The floors that a folder of `accept` remembers, by workload."""
     tolerance: float = DEFAULT_TOLERANCE
     since: datetime | None = None
     select: str | None = None
@@ -52,7 +61,7 @@ class Terms:
         """Return those of the baseline file that are selected. It must have the selected one."""
         stated = [contract.stated for contract in self.contracts]
         selected = [baseline for baseline in stated if is_selected(baseline.name, self.select)]
-        if stated and not selected:
+        if stated and not selected and not self.workloads_with_floors():
             names = listed([short_name(baseline.name) for baseline in stated])
             raise Refused(f"--select {self.select}: {self.baseline_file} has only {names}")
         for baseline in selected:
@@ -61,9 +70,16 @@ class Terms:
                 raise Refused(f"{self.baseline_file}: give {name} a rate or a min_rate")
         return [baseline.name for baseline in selected]
 
+    def workloads_with_floors(self) -> list[str]:
+        return [name for name in self.floors if is_selected(name, self.select)]
+
     def floor_of(self, workload: str) -> float | None:
-        """Return --min-rate, if it is for this workload."""
-        return self.min_rate if self.min_rate_workload in (None, workload) else None
+        return self.min_rate or self.floors.get(workload)
+
+    @property
+    def are_written(self) -> bool:
+        """Whether the nodes are held to anything but each other."""
+        return bool(self.contracts or self.min_rate or self.workloads_with_floors())
 
 
 @dataclass(frozen=True)
@@ -151,15 +167,12 @@ class WorkloadJudge:
         baseline = replace(baseline, min_rate=max(floors, default=None))
         self.baseline = baseline
         gpus = sum(len(voter.gpus) for voter in voters)
-        self.requirement = Requirement(baseline, terms.tolerance, gpus)
+        self.requirement = Requirement(baseline, terms.tolerance, gpus, self.contract)
         if not self.contract and len(self._rated_voters) < FEWEST_NODES:
-            self.requirement = replace(self.requirement, has_a_sure_rate=False)
+            self.requirement = replace(self.requirement, can_fail_by_the_rate=False)
 
-        self.software: dict[str, str] = {}
-        if fleet_size >= FEWEST_NODES:
-            self.software = self.fleets_own.software
-        elif self.contract:
-            self.software = self.contract.stated.software
+        of_the_fleet = self.fleets_own.measured_with if fleet_size >= FEWEST_NODES else {}
+        self.software = of_the_fleet | baseline.software
 
     def check(self, node: Assessment) -> list[Finding]:
         findings = [
@@ -210,9 +223,7 @@ class WorkloadJudge:
         above = set()
         for node in self._rated_voters:
             shares = self._shares(node)
-            least_shares = [
-                share / (1 + requirement.allowance(gpu.valid)) for gpu, share in shares.items()
-            ]
+            least_shares = [share / requirement.margin(gpu.valid) for gpu, share in shares.items()]
             if median_high(least_shares) > 1 + requirement.tolerance:
                 above.add(node)
         is_split = len(above) >= max(2, len(self._rated_voters) / 4)
@@ -223,13 +234,12 @@ class WorkloadJudge:
         return [node for node in self.voters if self._shares(node)]
 
     def _check_software(self, node: Assessment) -> Iterator[Finding]:
+        """Hold the node's software and its method to the file's, and else to the fleet's."""
+        if self.requirement.check_flags(node):
+            return
         texts = []
         for row in node.rows:
-            unlike = {
-                name: (row.software[name], version)
-                for name, version in self.software.items()
-                if row.software.get(name, version) != version
-            }
+            unlike = differences(row.software, self.software)
             if unlike:
                 texts.append(f"it has {describe_differences(unlike, 'in place of')}")
         for text in dict.fromkeys(texts):
@@ -271,7 +281,7 @@ class Fleet:
         self.nodes = [Node(machine, self._assessments(machine)) for machine in machines]
         self._stale = self._stale_attempts()
         self.judges = {name: self._judge_of(name, self.nodes) for name in self._required()}
-        if terms.min_rate and not terms.min_rate_workload:
+        if terms.min_rate:
             refuse_one_floor_for_several(list(self.judges), terms.min_rate)
 
         rows = [row for attempt in attempts for row in attempt.rows]
@@ -309,7 +319,13 @@ class Fleet:
                 raise ValueError(f"the fleet does not agree on the rate of {workload}")
             if any(baseline.shortfall_of(slot) > VERY_SLOW_SLOT for slot in baseline.slots):
                 raise ValueError(f"a slot is over {VERY_SLOW_SLOT:.0%} slower in {workload}")
-            baselines.append(baseline)
+            # A file must state what its runs changed, or such runs would not meet it.
+            voter = next(node for node in judge.voters if node.measured.rows)
+            changes = voter.measured.rows[0].result.workload_changes
+            changed = {
+                flag: values[-1] for flag, values in changes.items() if flag not in _COUNT_SETTERS
+            }
+            baselines.append(replace(baseline, flags=changed | baseline.flags))
         return baselines
 
     def _assessments(self, machine: Machine) -> dict[str, Assessment]:
@@ -342,13 +358,14 @@ class Fleet:
         return {assessment: start for assessment, start in oldest_starts.items() if start < limit}
 
     def _required(self) -> list[str]:
-        """Return the file's workloads, else those that half of the nodes ran, or the commonest."""
-        if self.terms.contracts:
-            return self.terms.workloads_of_the_file()
-        nodes = [node for node in self.nodes if node.assessments]
-        counts = Counter(name for node in nodes for name in node.assessments)
-        fewest = min(len(nodes) / 2, max(counts.values(), default=0))
-        return sorted(name for name, count in counts.items() if count >= fewest)
+        """Return the workloads that have terms. Without a file, add those that most nodes ran."""
+        required = self.terms.workloads_of_the_file()
+        if not self.terms.contracts:
+            nodes = [node for node in self.nodes if node.assessments]
+            counts = Counter(name for node in nodes for name in node.assessments)
+            fewest = min(len(nodes) / 2, max(counts.values(), default=0))
+            required = sorted(name for name, count in counts.items() if count >= fewest)
+        return list(dict.fromkeys(required + self.terms.workloads_with_floors()))
 
     def _judge_of(self, name: str, nodes: Iterable[Node]) -> WorkloadJudge:
         dated = self._dated_assessments(nodes)
@@ -383,7 +400,8 @@ class Fleet:
         """Say why a node has no attempt that counts, of this workload or of any."""
         what = f"run of {short_name(workload)}" if workload else "run"
         if histories:
-            text = f"it has no {what} since {self.terms.since:%Y-%m-%d %H:%M}"
+            since = f"{self.terms.since:%Y-%m-%d %H:%M}"
+            text = f"it has no {what} since {since}. {_how_to_drop(histories[0])}"
             return Finding(Kind.STALE, text, workload=workload)
         if not workload and self._joined.knows(node.machine.label):
             text = "it only joined a run whose rate stands under another node: run it by itself"
@@ -393,8 +411,9 @@ class Fleet:
     def _staleness(self, assessment: Assessment) -> Finding:
         day = self._stale[assessment].astimezone().date()
         text = (
-            f"its run of {day} is over a week older than the fleet's newest: run it again, or "
-            f"accept it with --since {day}"
+            f"its run of {day} is over a week older than the fleet's newest. "
+            f"{_how_to_drop(assessment.history)}. Otherwise run it again, or accept it with "
+            f"--since {day}"
         )
         return Finding(Kind.STALE, text, workload=assessment.history.workload)
 
@@ -427,6 +446,12 @@ class Fleet:
                 text = f"{describe_gpu(uuid)} is in runs of {listed(hosts)}"
                 for node, label in {(node, gpu.label) for node, gpu in uses}:
                     node.findings.append(Finding(Kind.SAME_GPU_TWICE, text, label))
+
+
+def _how_to_drop(history: History) -> str:
+    if any(attempt.was_submitted for attempt in history.attempts):
+        return "If it is retired, give `accept` the other hosts and a new --base"
+    return "If it is retired, leave out its runs"
 
 
 def refuse_one_floor_for_several(workloads: Sequence[str], min_rate: float) -> None:

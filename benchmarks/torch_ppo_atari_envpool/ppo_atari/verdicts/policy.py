@@ -48,6 +48,7 @@ class Kind(StrEnum):
     VERY_SLOW_SLOT = auto()
     WRONG_RESULTS_BEFORE = auto()
     HEALTH_UNREAD = auto()
+    UNCHECKED = auto()
 
     DRIFT = auto()
     SLOW_SIBLING = auto()
@@ -83,6 +84,7 @@ POLICY = {
     Kind.VERY_SLOW_SLOT: Verdict.INCONCLUSIVE,
     Kind.WRONG_RESULTS_BEFORE: Verdict.INCONCLUSIVE,
     Kind.HEALTH_UNREAD: Verdict.INCONCLUSIVE,
+    Kind.UNCHECKED: Verdict.INCONCLUSIVE,
     Kind.DRIFT: Verdict.PASS,
     Kind.SLOW_SIBLING: Verdict.PASS,
     Kind.SLOW_PROBE: Verdict.PASS,
@@ -92,6 +94,7 @@ POLICY = {
 }
 
 BUSY_CPUS = frozenset({Kind.CONTENDED, Kind.THROTTLED, Kind.SHARED})
+HARDWARE_FAULTS = frozenset({Kind.GPU_THROTTLED, Kind.HARDWARE_ERROR, Kind.HEALTH_UNREAD})
 DISTURBANCES = frozenset({Kind.STALLED, Kind.UNSTABLE})
 
 

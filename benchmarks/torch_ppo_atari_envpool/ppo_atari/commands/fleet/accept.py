@@ -15,8 +15,8 @@ from ppo_atari.commands.fleet.command import (
     JudgingOptions,
     checked_outputs,
     conclude,
+    given_terms,
     terms_from,
-    updated_terms,
 )
 from ppo_atari.commands.fleet.hosts import read_hosts
 from ppo_atari.commands.fleet.jobs import Jobs
@@ -26,24 +26,27 @@ from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Interrupted, Refused
 from ppo_atari.launch.workloads import find_workload
 from ppo_atari.measurements.workload_names import (
-    DEFAULT_WORKLOAD,
+    OUR_NAME,
     full_name,
     is_selected,
-    shipped_names,
+    shipped_file,
     short_name,
 )
 from ppo_atari.runtime.stopping import stop_on_signals
-from ppo_atari.util.folders import PACK, LockedFolder, default_parent, make_folder
+from ppo_atari.util.folders import LockedFolder, default_parent, make_folder
 from ppo_atari.util.hostlist import HostNames
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import listed
 from ppo_atari.verdicts.acceptance import (
     NO_SUCH_NODE,
+    NODE_DOWN,
+    NOT_STARTED,
     STOPPED,
     WITHDRAWN,
     AcceptFolder,
     Call,
     Record,
+    StoredTerms,
     load_attempts,
 )
 from ppo_atari.verdicts.attempts import ACCEPT_LOGS
@@ -63,6 +66,7 @@ _NOT_CURED_BY_A_RERUN = {
     Kind.WRONG_RESULTS_BEFORE,
     Kind.MISDATED,
     Kind.STALE,
+    Kind.UNCHECKED,
 }
 
 
@@ -105,9 +109,10 @@ def run(words: Sequence[str]) -> None:
 
     with closing(LockedFolder(base, "--base")) as lock, stop_on_signals() as stop:
         folder = AcceptFolder(base)
-        folder.record.terms = updated_terms(folder.record.terms, options)
+        given = given_terms(options)
+        _add_baseline(folder.record.terms, given)
         commands = _commands(options, typed, folder)
-        terms = _checked_terms(folder, options, list(commands))
+        terms = _updated_terms(folder, given, options, list(commands))
         jobs = Jobs(folder, lock, sbatch, stop)
         jobs.refresh()
         call = Call(hosts, list(commands.values()), list(commands), time.time())
@@ -157,6 +162,11 @@ def _begin_or_pick_up(record: Record, call: Call) -> Call:
     if earlier and (set(earlier.hosts), earlier.commands) == (set(call.hosts), call.commands):
         age = timedelta(seconds=call.started_at - earlier.started_at)
         if age < PICKED_UP_WITHIN:
+            # A host whose job could not start may be ready by now.
+            never_started = (NOT_STARTED, NODE_DOWN, NO_SUCH_NODE)
+            earlier.jobs = [
+                name for name in earlier.jobs if record.jobs[name].ending not in never_started
+            ]
             return earlier
     record.jobs = {name: job for name, job in record.jobs.items() if job.ending != NO_SUCH_NODE}
     # A job that is still in Slurm is about to measure its host.
@@ -176,7 +186,11 @@ def _commands(
     files = list(options.workloads) or record.workload_files
     if not options.workloads:
         of_the_contract = terms_from(record.terms, options.select).workloads_of_the_file()
-        files += [file for file in map(_file_of, of_the_contract) if file and file not in files]
+        for name in of_the_contract:
+            # The default workload has no name in configs/.
+            file = shipped_file(name) if name == OUR_NAME else Path(short_name(name))
+            if file and shipped_file(name) and file not in files:
+                files.append(file)
 
     commands = {}
     for file in files or _DEFAULT_WORKLOADS:
@@ -203,13 +217,6 @@ def _flags_in(words: list[str]) -> list[str]:
     return words[2:]
 
 
-def _file_of(name: str) -> Path | None:
-    """Return what --workloads would call this workload, if it is one of the pack's."""
-    if short_name(name) == DEFAULT_WORKLOAD:
-        return PACK / "dev.yaml"
-    return Path(short_name(name)) if short_name(name) in shipped_names() else None
-
-
 def _checked_workload(file: Path, typed: list[str]) -> str:
     """Return the workload's name. What every job would refuse is refused here."""
     workload = find_workload(file, None)
@@ -223,21 +230,52 @@ def _checked_workload(file: Path, typed: list[str]) -> str:
     return full_name(workload.name)
 
 
-def _checked_terms(folder: AcceptFolder, options: AcceptOptions, to_run: list[str]) -> Terms:
-    """Return the terms. Those that no node could meet are refused before any job."""
+def _add_baseline(stored: StoredTerms, given: StoredTerms) -> None:
+    """Store a baseline's workloads. Those of earlier files that it does not name still hold."""
+    if given.baseline is None:
+        return
+    named = {full_name(workload["name"].strip()) for workload in given.baseline["workloads"]}
+    earlier = stored.baseline["workloads"] if stored.baseline else []
+    kept = [workload for workload in earlier if full_name(workload["name"].strip()) not in named]
+    stored.baseline = given.baseline | {"workloads": [*kept, *given.baseline["workloads"]]}
+    files = str(stored.baseline_file).split(" and ") if kept else []
+    stored.baseline_file = " and ".join(dict.fromkeys([*files, str(given.baseline_file)]))
+
+
+def _updated_terms(
+    folder: AcceptFolder, given: StoredTerms, options: AcceptOptions, to_run: list[str]
+) -> Terms:
+    """Store the call's other terms, and return all. Any that no node could meet are refused."""
     stored = folder.record.terms
-    had_run = [name for job in folder.record.jobs.values() for name in job.workloads]
-    known = [name for name in dict.fromkeys(to_run + had_run) if is_selected(name, options.select)]
-    required = terms_from(stored, options.select).workloads_of_the_file()
-    lacking = [short_name(name) for name in required if name not in known]
+    had_run = {name for job in folder.record.jobs.values() for name in job.workloads}
+    left_out = sorted(had_run - set(to_run))
+    if given.tolerance is not None:
+        if left_out and given.tolerance > terms_from(stored, None).tolerance:
+            raise Refused(
+                f"--tolerance {given.tolerance:g} would also loosen the terms of "
+                f"{listed([short_name(name) for name in left_out])}, which this call does not run: "
+                "run all the workloads, or choose another --base"
+            )
+        stored.tolerance = given.tolerance
+    stored.since = given.since or stored.since
+    if options.min_rate:
+        refuse_one_floor_for_several(to_run, options.min_rate)
+        stored.min_rates[to_run[0]] = options.min_rate
+
+    terms = terms_from(stored, options.select)
+    known = {*to_run, *had_run}
+    lacking = [short_name(name) for name in terms.workloads_of_the_file() if name not in known]
     if lacking:
         raise Refused(
             f"the baseline needs {listed(lacking)}: add that to --workloads, or give --select"
         )
-    if options.min_rate:
-        refuse_one_floor_for_several(required or known, options.min_rate)
-        (stored.min_rate_workload,) = required or known
-    return terms_from(stored, options.select)
+
+    # The verdict replaces the folder's page, so it must not drop a term that a node has failed.
+    contracts = [contract for contract in terms.contracts if contract.stated.name in known]
+    with_terms = {*terms.floors, *(contract.stated.name for contract in contracts)}
+    if with_terms.intersection(left_out):
+        return replace(terms, select=None, contracts=contracts)
+    return terms
 
 
 def _with_sbatch_attached(words: Sequence[str]) -> list[str]:

@@ -15,11 +15,13 @@ from ppo_atari.commands.fleet.records import CSV_COLUMNS
 from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed, VerdictFailed
+from ppo_atari.measurements.workload_names import is_selected
 from ppo_atari.output.writing import Outputs, save_new
 from ppo_atari.util.folders import check_writable
 from ppo_atari.util.reading import read_json
 from ppo_atari.util.records import Range
-from ppo_atari.verdicts.acceptance import AcceptFolder, StoredTerms, accept_folder_at, load_attempts
+from ppo_atari.util.text import listed
+from ppo_atari.verdicts.acceptance import AcceptFolder, StoredTerms, accept_folders, load_attempts
 from ppo_atari.verdicts.baseline import baseline_bytes, read_contracts
 from ppo_atari.verdicts.fleet import Fleet, Terms
 from ppo_atari.verdicts.policy import DEFAULT_TOLERANCE, Verdict
@@ -54,18 +56,47 @@ class FleetOptions(JudgingOptions):
     """Which nodes and GPUs pass? The status is 1 if any fails or is inconclusive."""
 
     path: Positional[tuple[Path, ...]]
-    """Run folders, or folders above them. For a folder of `accept`, its stored terms apply."""
+    """Run folders, or folders above them. The terms of a folder of `accept` apply to its runs."""
 
 
 def run(words: Sequence[str]) -> None:
     options = command_line.parse(FleetOptions, words, "ppo-atari fleet")
     outputs = checked_outputs(options)
     hosts = read_hosts(options.hosts) if options.hosts else []
-    accept_folder = accept_folder_at(options.path[0]) if len(options.path) == 1 else None
-    stored = AcceptFolder(accept_folder).record.terms if accept_folder else StoredTerms()
-    terms = terms_from(updated_terms(stored, options), options.select)
-    attempts = load_attempts(options.path, terms.select)
+    given = given_terms(options)
+    attempts = load_attempts(options.path, options.select)
+    terms = _terms_of_the_folders(list(accept_folders(options.path, attempts)), given, options)
     conclude(Fleet(attempts, terms, hosts), outputs, options.save_baseline)
+
+
+def _terms_of_the_folders(folders: list[Path], given: StoredTerms, options: FleetOptions) -> Terms:
+    """Return the terms that the folders remember, with any that flags give in their place."""
+    flags = {name: value for name, value in vars(given).items() if value not in (None, {})}
+    if options.min_rate:
+        flags["min_rates"] = {}
+    stored = [AcceptFolder(folder).record.terms for folder in folders] or [StoredTerms()]
+    first, *others = (terms_from(replace(terms, **flags), options.select) for terms in stored)
+    for folder, other in zip(folders[1:], others, strict=True):
+        unlike = [flag for flag, value in _by_flag(first).items() if value != _by_flag(other)[flag]]
+        if unlike:
+            raise Refused(
+                f"{folders[0]} and {folder} were accepted under different terms: judge each by "
+                f"itself, or give {listed(unlike)} for both"
+            )
+    return replace(first, min_rate=options.min_rate)
+
+
+def _by_flag(terms: Terms) -> dict[str, object]:
+    """Return the terms of the selected workloads, by the flag that gives each."""
+    contracts = {contract.stated.name: contract for contract in terms.contracts}
+    return {
+        "--baseline": {
+            name: contracts[name] for name in contracts if is_selected(name, terms.select)
+        },
+        "--min-rate": {name: terms.floors[name] for name in terms.workloads_with_floors()},
+        "--tolerance": terms.tolerance,
+        "--since": terms.since,
+    }
 
 
 def checked_outputs(options: JudgingOptions) -> Outputs:
@@ -84,17 +115,13 @@ def checked_outputs(options: JudgingOptions) -> Outputs:
     return outputs
 
 
-def updated_terms(stored: StoredTerms, options: JudgingOptions) -> StoredTerms:
-    """Return the terms that a folder of `accept` remembers, with those that are given now."""
-    terms = replace(stored)
+def given_terms(options: JudgingOptions) -> StoredTerms:
+    """Return the terms that the flags give, apart from a floor, whose workload is not yet known."""
+    terms = StoredTerms(tolerance=options.tolerance)
     if options.baseline:
         terms.baseline = read_json(options.baseline)
         terms.baseline_file = str(options.baseline)
         read_contracts(terms.baseline, options.baseline)
-    if options.min_rate:
-        terms.min_rate, terms.min_rate_workload = options.min_rate, None
-    if options.tolerance is not None:
-        terms.tolerance = options.tolerance
     if options.since:
         terms.since = _read_since(options.since).isoformat()
     return terms
@@ -104,8 +131,7 @@ def terms_from(stored: StoredTerms, select: str | None) -> Terms:
     return Terms(
         contracts=read_contracts(stored.baseline, stored.baseline_file) if stored.baseline else (),
         baseline_file=stored.baseline_file,
-        min_rate=stored.min_rate,
-        min_rate_workload=stored.min_rate_workload,
+        floors=stored.min_rates,
         tolerance=DEFAULT_TOLERANCE if stored.tolerance is None else stored.tolerance,
         since=_read_since(stored.since) if stored.since else None,
         select=select,

@@ -113,6 +113,8 @@ def _column(lines: list[str], start: int, head: _Head) -> Iterator[tuple[int, st
             if head.column > 0 and len(cells) == head.width:
                 raise _BadLine(number, "it could be a comment or a row: remove it, or its #")
             continue
+        if head.separator is None and cells[-1] == "n/a":  # sinfo's row of an empty partition.
+            continue
         cell = _cell_of_hosts(cells, head)
         if cell is None:
             raise _BadLine(number, f"{reprlib.repr(cells)} does not have the columns of its head")

@@ -14,6 +14,7 @@ from ppo_atari.util.hostlist import for_slurm
 from ppo_atari.util.progress import ProgressBar
 from ppo_atari.util.text import counted, printable
 from ppo_atari.verdicts.acceptance import (
+    CUT_SHORT,
     LAST_WORDS,
     NO_SUCH_NODE,
     NODE_DOWN,
@@ -76,7 +77,7 @@ class Jobs:
             if state is None:
                 job.ending = self._folder.ending_in_log(job)
             elif state.has_ended:
-                job.ending = state.state
+                job.ending, job.reason = _ending_of(state)
             else:
                 self._active[job.name] = state
 
@@ -120,8 +121,13 @@ class Jobs:
 
         waiting = []
         for name, (job, refusal) in refused.items():
-            if name in call.jobs:  # sbatch timed out, and yet Slurm has the job.
-                continue
+            # Slurm has the job if sbatch only timed out. It also keeps some that it has refused.
+            if name in call.jobs:
+                kept = self._folder.record.jobs[name]
+                if kept.ending != NOT_STARTED:
+                    continue
+                kept.ending = WITHDRAWN
+                call.jobs.remove(name)
             if self._nodes[job.host].is_down:
                 self._record(call, job, NODE_DOWN, self._describe_node(job.host))
             elif self._active:
@@ -195,7 +201,9 @@ class Jobs:
         self._stuck_since = self._stuck_since or time.monotonic()
         if time.monotonic() - self._stuck_since >= SECONDS_UNTIL_STUCK:
             for name, state in list(self._active.items()):
-                self._cancel(name, NOT_STARTED, f"Slurm's reason: {state.reason}")
+                self._cancel(
+                    name, NOT_STARTED, f"{state.state}, for Slurm's reason: {state.reason}"
+                )
             self._stuck_since = None
 
     def _cancel(self, name: str, ending: str, reason: str = "") -> None:
@@ -221,3 +229,12 @@ class Jobs:
 
 def _host_of(job_name: str) -> str:
     return job_name.rpartition(".")[0]
+
+
+def _ending_of(state: slurm.Job) -> tuple[str, str]:
+    """Return a job's ending and its reason. A node answers only for a job that had its chance."""
+    if not state.nodes and state.state not in ("BOOT_FAIL", "NODE_FAIL"):
+        return NOT_STARTED, f"{state.state}, for Slurm's reason: {state.reason}"
+    if state.state == "TIMEOUT" and not state.had_all_its_time:
+        return CUT_SHORT, f"it had only {state.time_used} of its {state.time_limit}"
+    return state.state, ""

@@ -78,7 +78,7 @@ def _headline(fleet: Fleet) -> str:
     for verdict, word in ((Verdict.FAIL, "failed"), (Verdict.INCONCLUSIVE, "inconclusive")):
         if verdict in nodes:
             headline += f"; {len(nodes[verdict]):,} {word} ({_causes(nodes[verdict])})"
-    if passed and not (fleet.terms.contracts or fleet.terms.min_rate):
+    if passed and not fleet.terms.are_written:
         return f"{headline}. The nodes were compared only with each other."
     return f"{headline}."
 

@@ -51,6 +51,7 @@ def judged_gpus(fleet: Fleet, node: Node) -> Iterator[JudgedGpu]:
 
 
 def fleet_data(fleet: Fleet) -> dict[str, Any]:
+    floors = {fleet.terms.floor_of(name) for name in fleet.judges} - {None}
     return {
         "passed": fleet.verdict == Verdict.PASS,
         "verdict": fleet.verdict,
@@ -59,7 +60,7 @@ def fleet_data(fleet: Fleet) -> dict[str, Any]:
         "nodes": [_node_data(fleet, node) for node in fleet.nodes],
         "yardsticks": [judge.baseline for judge in fleet.judges.values()],
         "tolerance": fleet.terms.tolerance,
-        "min_rate": fleet.terms.min_rate,
+        "min_rate": floors.pop() if len(floors) == 1 else None,  # `yardsticks` has each one.
     }
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from ppo_atari.measurements.explanation import describe_dates
-from ppo_atari.measurements.rows import Measurement, grouped, label, readable
+from ppo_atari.measurements.rows import Measurement, grouped
 from ppo_atari.measurements.workload_names import short_name
 from ppo_atari.output.document import Block, Facts, Heading, Note, Table, Text
+from ppo_atari.results.facts import differences, label, readable
 from ppo_atari.results.records import GpuHealth
 from ppo_atari.util.hostlist import compress_hosts
 from ppo_atari.util.text import counted, figure, listed
@@ -55,7 +56,7 @@ def _rule(fleet: Fleet) -> str:
         limits.append("under the minimum")
     if limits:
         sentences.append(f"A GPU is slow if it is {', or '.join(limits)}.")
-    if not (terms.contracts or terms.min_rate):
+    if not terms.are_written:
         sentences.append(
             "A fleet that is slow throughout passes unless you give --min-rate or --baseline."
         )
@@ -119,16 +120,11 @@ def _notes_on_the_file(judge: WorkloadJudge) -> Iterator[str]:
         return
     stated, today = judge.contract.stated, judge.fleets_own
     changes = [
-        f"{name} from {version} to {today.software[name]}"
-        for name, version in stated.software.items()
-        if today.software.get(name, version) != version
+        f"{label(name)} from {before} to {now}"
+        for name, (before, now) in differences(stated.measured_with, today.measured_with).items()
     ]
     if changes:
         yield f"The software has changed since the baseline: {', '.join(changes)}."
-    recorded = today.software | today.hardware
-    unrecorded = [name for name in stated.software | stated.hardware if name not in recorded]
-    if unrecorded:
-        yield f"No run recorded {', '.join(unrecorded)}, so that is not checked."
 
 
 def _notes_on_other_runs(fleet: Fleet) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """Slurm's own commands, and what their answers mean. No word is passed through a shell."""
 
+import math
 import os
 import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 from ppo_atari.errors import Refused, RunFailed
@@ -14,6 +16,8 @@ _ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"),
     *("OUT_OF_MEMORY", "PREEMPTED"),
 )
+# From these states, and from PENDING, a job goes on by itself. From any other it may not.
+_UNDER_WAY = ("RUNNING", "CONFIGURING", "COMPLETING", "SUSPENDED", "SIGNALING", "STAGE_OUT")
 # A pending job's reasons that end without anyone's help, and those that depend on its node.
 _PASSING_REASONS = (
     *("None", "Priority", "Resources", "BeginTime", "Dependency", "Reservation", "Licenses"),
@@ -34,6 +38,8 @@ _HIDDEN_VARIABLES = (
 )
 _VARIABLES_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
+_NEW_RECORD = "<ppo-atari>"
+
 
 class Node(NamedTuple):
     state: str
@@ -49,6 +55,14 @@ class Job(NamedTuple):
     id: str
     state: str
     reason: str
+    nodes: str = ""
+    """It is empty if the job never started."""
+    time_used: str = ""
+    time_limit: str = ""
+
+    @property
+    def had_all_its_time(self) -> bool:
+        return _seconds(self.time_used) >= _seconds(self.time_limit)
 
     @property
     def has_ended(self) -> bool:
@@ -59,12 +73,23 @@ class Job(NamedTuple):
         return self.state == "PENDING"
 
     def is_stuck(self, node: Node | None) -> bool:
-        """Tell whether it is pending for a reason that waiting will not remove."""
-        if not self.is_pending or self.reason in _PASSING_REASONS:
+        """Tell whether it is held up by something that waiting will not remove."""
+        if not self.is_pending:
+            return self.state not in _UNDER_WAY
+        if self.reason in _PASSING_REASONS:
             return False
         if node and self.reason.startswith(_REASONS_OF_THE_NODE):
             return not _BUSY_OR_CHANGING.search(node.state)
         return True
+
+
+def _seconds(duration: str) -> float:
+    """Read a duration such as 1-02:03:04 or 3:04. Any other, such as UNLIMITED, is not a number."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", duration)
+    if not match:
+        return math.nan
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds).total_seconds()
 
 
 def require() -> None:
@@ -78,22 +103,24 @@ def require() -> None:
 
 def nodes() -> dict[str, Node]:
     by_name = {}
-    for line in _call("sinfo", "--all", "--Node", "--noheader", "--format=%N|%T|%E"):
-        name, state, reason = line.split("|", 2)
-        by_name[name] = Node(state, reason)
+    # A reason can have several lines, so each node's record starts with a mark.
+    output = _call("sinfo", "--all", "--Node", "--noheader", f"--format={_NEW_RECORD}%N|%T|%E")
+    for record in output.split(_NEW_RECORD)[1:]:
+        name, state, reason = record.split("|", 2)
+        by_name[name] = Node(state, " ".join(reason.split()))
     return by_name
 
 
 def jobs(prefix: str) -> dict[str, Job]:
     """Return this user's jobs whose names start so, by the rest. Slurm soon forgets ended ones."""
-    user = f"--user={os.getuid()}"
+    options = ["--all", f"--user={os.getuid()}", "--states=all", "--noheader"]
     by_name = {}
-    for line in _call(
-        "squeue", "--all", user, "--states=all", "--noheader", "--format=%j|%i|%T|%r"
-    ):
+    for line in _call("squeue", *options, "--format=%j|%i|%T|%N|%M|%l|%r").splitlines():
         if line.startswith(prefix):
-            name, job_id, state, reason = line.removeprefix(prefix).split("|", 3)
-            by_name[name] = Job(job_id, state, reason)
+            name, job_id, state, on_nodes, used, limit, reason = line.removeprefix(prefix).split(
+                "|", 6
+            )
+            by_name[name] = Job(job_id, state, reason, on_nodes, used, limit)
     return by_name
 
 
@@ -106,7 +133,7 @@ def cancel(job: Job) -> None:
     _call("scancel", "--quiet", job.id)
 
 
-def _call(*words: str, script: str = "") -> list[str]:
+def _call(*words: str, script: str = "") -> str:
     done = subprocess.run(
         words,
         input=script,
@@ -118,7 +145,7 @@ def _call(*words: str, script: str = "") -> list[str]:
     )
     if done.returncode:
         raise RunFailed(f"{words[0]} failed: {'; '.join(done.stderr.strip().splitlines()[:3])}")
-    return done.stdout.splitlines()
+    return done.stdout
 
 
 def _is_passed_on(variable: str) -> bool:

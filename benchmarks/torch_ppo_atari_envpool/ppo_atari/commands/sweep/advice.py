@@ -1,6 +1,5 @@
 """What a sweep's points show: how many CPUs are enough, or that they cannot tell."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +9,10 @@ from ppo_atari.measurements import explanation
 from ppo_atari.measurements.aggregate import Aggregate, aggregate
 from ppo_atari.measurements.loading import load_run
 from ppo_atari.measurements.milabench_columns import columns_of
-from ppo_atari.measurements.rows import Measurement, describe_differences, differences, grouped
+from ppo_atari.measurements.rows import Measurement, grouped
+from ppo_atari.measurements.uncertainty import margin
 from ppo_atari.output.document import Block, Chart, Charts, Document, Facts, Line, Note, Table, Text
+from ppo_atari.results.facts import CONDITIONS, Exemption, describe_differences, differences, select
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.util.reading import read_record
@@ -20,10 +21,12 @@ from ppo_atari.util.text import counted, figure
 from ppo_atari.verdicts import noise
 from ppo_atari.verdicts.assessment import assess_run
 from ppo_atari.verdicts.comparison import CANNOT_TELL
-from ppo_atari.verdicts.conformity import is_same_hardware
 from ppo_atari.verdicts.policy import Finding, Verdict, verdict_of
 
 GOOD_ENOUGH = 0.95
+
+# One run's rates cannot show the noise between runs, so a sweep starts from two votes for 3%.
+_ASSUMED_NOISE = (0.03, 0.03)
 
 
 def stored_document(folder: Path) -> Document:
@@ -49,7 +52,7 @@ class Reading:
         self._assessments = {place: assess_run(rows[place]) for place in rows if rows[place]}
         self.sweep = replace(sweep, points=[self._refreshed(point) for point in sweep.points])
         self.measured = [point for point in self.sweep.points if point.steps_per_second]
-        self._run_noise = noise.expected_noise_between_runs(map(self._runs, self.measured))
+        self._run_noise = noise.usual_noise(map(self._runs, self.measured), _ASSUMED_NOISE)
         self.best = max(self.measured, key=_rate, default=None)
         self.outcome, self.enough, self._advice = self._advise()
 
@@ -120,25 +123,21 @@ class Reading:
 
     def _other_machine(self) -> str | None:
         """Describe what differs between the machines of the points, if anything does."""
-        machines = [
-            {"host": row.host, "model": row.model} | row.hardware | row.software
-            for row in self._rows
-            if row.iterations
-        ]
+        conditions = select(
+            *CONDITIONS, unless=Exemption.QUOTA
+        )  # The points differ in their budgets.
+        machines = [row.facts_among(conditions) for row in self._rows if row.iterations]
         for machine in machines:
             unlike = differences(machines[0], machine)
-            unlike = {
-                name: pair for name, pair in unlike.items() if not is_same_hardware(name, *pair)
-            }
             if unlike:
                 return describe_differences(unlike)
         return None
 
     def _is_surely_short(self, point: Point, best: Point) -> bool:
-        error_of_point = noise.standard_error(self._runs(point), self._run_noise)
-        error_of_best = noise.standard_error(self._runs(best), self._run_noise)
-        error = math.hypot(error_of_point.relative, error_of_best.relative)
-        return _rate(point) * (1 + noise.allowance(error, chances=2)) < GOOD_ENOUGH * _rate(best)
+        error = noise.error_of_ratio(self._runs(point), self._runs(best), self._run_noise)
+        # The noise is that of all the points, and so is known better than these two would show.
+        error = error._replace(freedom=error.freedom * len(self.measured))
+        return _rate(point) * margin(error) < GOOD_ENOUGH * _rate(best)
 
     def _turning_points(self) -> list[dict[str, Any]]:
         """For each env count and budget, the least width at which the network takes most time."""
