@@ -11,7 +11,7 @@ import torch
 
 import ppo_atari
 import scenarios
-from ppo_atari import Refused
+from ppo_atari import Refused, RunFailed
 from ppo_atari.algorithms import ALGORITHMS, ppo
 from ppo_atari.algorithms.optimisers import Adam, PlainOptimiser
 from ppo_atari.algorithms.ppo import Ppo, PpoTargets
