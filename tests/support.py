@@ -38,6 +38,11 @@ MILABENCH = os.path.abspath(shutil.which(os.environ.get("MILABENCH", "")) or "")
 MAIN = PACK / "main.py"
 PATIENCE = 180  # It only ends a test that hangs.
 
+# What Kubeflow gives the second of two pods.
+POD = {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+POD |= {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_RDZV_ENDPOINT": "127.0.0.1:1"}
+SECRETS = dict.fromkeys(("HF_TOKEN", "CUDA_LICENSE_KEY", "NCCL_PLUGIN_TOKEN"), "hunter2")
+
 
 def words(values, **changes):
     return [f"--{name.replace('_', '-')}={value}" for name, value in (values | changes).items()]

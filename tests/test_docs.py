@@ -39,7 +39,13 @@ def keys_in(value):
     """At any depth, without those that are names of flags or of tensors."""
     for key, item in value.items():
         yield key
-        if isinstance(item, dict) and key not in ("config", "errors", "tolerances", "phases"):
+        if isinstance(item, dict) and key not in (
+            "config",
+            "variables",
+            "errors",
+            "tolerances",
+            "phases",
+        ):
             yield from keys_in(item)
 
 

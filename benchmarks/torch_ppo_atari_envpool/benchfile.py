@@ -24,7 +24,6 @@ def _load_tool(name: str) -> SimpleNamespace:
 installing = _load_tool("installing")
 entries = _load_tool("milabench_entry")
 monitor = _load_tool("process_monitor")
-entries.spare_other_processes(commands)
 
 
 def _gpus() -> list[dict[str, Any]]:
@@ -33,7 +32,13 @@ def _gpus() -> list[dict[str, Any]]:
 
 class PpoAtari(Package):
     config: dict[str, Any]
-    spares_other_processes = True
+
+    def __init__(self, config: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        super().__init__(config, *arguments, **options)
+        # A suite clears the GPUs before each benchmark. Run alone, we may be on a shared machine.
+        self.spares_other_processes = not config.get("in_suite")
+        if self.spares_other_processes:
+            entries.spare_other_processes(commands)
 
     @property
     def argv(self) -> Any:
@@ -44,10 +49,13 @@ class PpoAtari(Package):
             await self.message(f"warning: {warning}")
         async with self._noted("install") as venv:
             installing.check_platform()
+            installing.refuse_a_url(Path(self.dirs.venv))
             if venv is None:
                 await super().install()
                 return
             venv.mark("prepare", False)
+            for notice in installing.ignored_variables():
+                await self.message(notice)
             extra = entries.site_pip_arguments(self.config, option, venv.note_path("site.txt"))
             for words, variables in venv.pip_steps(*extra):
                 pip = commands.CmdCommand(self, venv.python, "-m", "pip", *words, env=variables)

@@ -7,5 +7,6 @@ if __name__ == "__main__":
     try:
         from ppo_atari.cli import main
     except ImportError as error:
-        sys.exit(f"error: the benchmark is not installed ({error}): run `make install`")
+        (advice,) = getattr(error, "__notes__", ["run `make install`"])
+        sys.exit(f"error: the benchmark cannot be imported ({error}): {advice}")
     main(["prepare", *sys.argv[1:]])

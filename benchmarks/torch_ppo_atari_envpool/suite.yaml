@@ -1,10 +1,12 @@
-# Entries for milabench's own suite. Paste them into config/training.yaml, as docs/install.md says.
+# Entries for milabench's own suite. Paste them into config/training.yaml.
+# Only the first is scored. To run another, set its `enabled` to true.
 
 _torch_ppo_atari_envpool:
   inherits: _defaults
   definition: ../benchmarks/torch_ppo_atari_envpool
   group: torch_ppo_atari_envpool
   install_group: torch
+  in_suite: true  # So milabench clears the GPUs first, as it does for every other pack.
   tags: [rl]
   max_duration: 1800
   validation:  # The CPUs limit this workload, so the GPU is idle for much of the time.
@@ -30,7 +32,7 @@ torch_ppo_atari_envpool-single:
 
 torch_ppo_atari_envpool-fixed:
   inherits: _torch_ppo_atari_envpool
-  enabled: true
+  enabled: false
   weight: 0.0
   tags: [monogpu]
   plan:
@@ -43,7 +45,7 @@ torch_ppo_atari_envpool-fixed:
 
 torch_ppo_atari_envpool-resnet:
   inherits: _torch_ppo_atari_envpool
-  enabled: true
+  enabled: false
   weight: 0.0
   tags: [monogpu]
   plan:
@@ -60,7 +62,7 @@ torch_ppo_atari_envpool-resnet:
 
 torch_ppo_atari_envpool-impala:
   inherits: _torch_ppo_atari_envpool
-  enabled: true
+  enabled: false
   weight: 0.0
   tags: [monogpu]
   plan:
@@ -75,7 +77,7 @@ torch_ppo_atari_envpool-impala:
 
 torch_ppo_atari_envpool-gpus:
   inherits: _torch_ppo_atari_envpool
-  enabled: true
+  enabled: false
   weight: 0.0
   tags: [multigpu]
   plan:
@@ -89,7 +91,7 @@ torch_ppo_atari_envpool-gpus:
 
 torch_ppo_atari_envpool-nodes:
   inherits: _torch_ppo_atari_envpool
-  enabled: true
+  enabled: false
   weight: 0.0
   tags: [multinode]
   plan:

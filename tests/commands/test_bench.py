@@ -91,6 +91,7 @@ def test_an_entrys_voir_options_and_variables_apply_and_the_log_holds_the_flags_
     assert [line["warmup"] for line in lines_in("my out/D0")] == [True] * 2 + [False] * 4
     assert result_in("my out/D0")["resources"]["cpu_source"] == "MILABENCH_CPU_TOTAL_COUNT"
     stored = lines_in("my out/D0", "parts.jsonl")[-1]["variables"]
+    stored.pop("OMP_WAIT_POLICY", None)  # `make test` exports it.
     assert stored == {"MILABENCH_CPU_TOTAL_COUNT": "1", "WANDB_API_KEY": None}
     assert not any(
         b"hunter2" in file.read_bytes() for file in Path().glob("*/**/*.*") if file.is_file()

@@ -51,7 +51,7 @@ BAD_YAML = {
     "plan is 'njobs': give a mapping": ENTRY.replace("plan:\n    method: per_gpu", "plan: njobs"),
     "cannot be put together": ENTRY + "'*': {plan: [njobs]}",
     "holds no milabench entry": "",
-    "included twice": "include: [a.yaml]",
+    "includes itself": "include: [a.yaml]",
     "nested more than 50": "[" * 10_000,
     "the limit is 1,000,000": "#" * 2_000_000,
     "more than 100,000 values": "a0: &a0 [1]\n"

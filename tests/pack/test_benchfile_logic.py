@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import runpy
 import shlex
 import signal
@@ -129,7 +130,7 @@ def test_a_nodes_command_carries_its_directory_and_variables(spawn, monkeypatch,
     command = ["sh", "-c", 'echo "$PWD|$NCCL_IB_HCA|$MINE|$TOLD|$0"', "a  b"]
     words = entries.self_contained(command, entry, {"TOLD": "1"}, is_over_ssh=bool(ssh))
     as_milabench_runs_them = [resolve_expressions(word, "") for word in words]
-    assert "secret" not in " ".join(words)
+    assert not re.search("secret|mlx5", " ".join(words))
     with os.fdopen(entries.standard_input(entry)) as variables:
         said = spawn(*ssh, *as_milabench_runs_them, stdin=variables).succeeds()
     assert said == f"{folder}|=mlx5_0 {{a}}|auto 'secret' $(id)|1|a  b\n"

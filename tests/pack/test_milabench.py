@@ -14,7 +14,9 @@ from ppo_atari.util.folders import PACK
 from support import (
     ENDLESS,
     MILABENCH,
+    POD,
     ROOT,
+    SECRETS,
     SHORT,
     SMALL,
     STAND_INS,
@@ -84,8 +86,10 @@ def test_make_single(spawn, base, where, tmp_path):
 
 
 def test_the_suites_entries_run_after_they_have_been_resolved(
-    milabench_run, spawn, run, base, folder
+    milabench_run, spawn, run, base, folder, monkeypatch
 ):
+    neighbour = spawn("sleep", "600")
+    monkeypatch.setenv("STAND_IN_GPU_USER", str(neighbour.popen.pid))
     (base / "config").mkdir()
     (base / "venv/torch").symlink_to(base / "venv" / NAME)
     defaults = "_defaults: {enabled: false, voir: {options: {stop: 20, interval: 1s}}}\n"
@@ -101,6 +105,7 @@ def test_the_suites_entries_run_after_they_have_been_resolved(
         f"{NAME}-single",
     ).succeeds()
     assert strict(run("report", folder, "--json").out)["rates"] == 20
+    assert neighbour.popen.poll() is not None  # In a suite, milabench clears the GPUs.
 
 
 def test_make_ends_no_other_process_that_uses_a_gpu(spawn, monkeypatch):
@@ -238,3 +243,22 @@ def test_the_columns_are_milabenchs_with_several_gpus_and_a_failure(row):
         readings = [gpu_reading(device, 100 * n + device, n % 3 / 3) for n in range(12)]
         data_file("old", device, steady(100 + 9 * device), NAME, int(device == 2), readings)
     assert row(Path("old").absolute())["fail"] == 1
+
+
+def test_dev_yaml_ends_no_other_process_that_uses_a_gpu(milabench_run, spawn, monkeypatch):
+    neighbour = spawn("sleep", "600")
+    monkeypatch.setenv("STAND_IN_GPU_USER", str(neighbour.popen.pid))
+    milabench_run(ROOT / "dev.yaml", QUICK).succeeds()
+    assert neighbour.popen.poll() is None
+
+
+@pytest.mark.parametrize("config", ["dev.yaml", "configs/gpus.yaml"])
+def test_a_pod_measures_itself_and_stores_no_secret(
+    milabench_run, run, folder, monkeypatch, config
+):
+    for name, value in (POD | SECRETS).items():
+        monkeypatch.setenv(name, value)
+    milabench_run(PACK / config, QUICK).succeeds()
+    report = strict(run("report", folder, "--json").out)
+    assert (report["fail"], report["workload"]["world_size"]) == (0, 1)
+    assert not any(b"hunter2" in file.read_bytes() for file in folder.rglob("*") if file.is_file())

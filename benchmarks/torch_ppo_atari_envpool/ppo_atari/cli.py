@@ -5,9 +5,17 @@ import importlib
 import logging
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 
-from ppo_atari.errors import ERROR_PREFIX, Interrupted, Refused, RunFailed, VerdictFailed
+from ppo_atari.errors import (
+    ERROR_PREFIX,
+    Interrupted,
+    Refused,
+    RunFailed,
+    VerdictFailed,
+    advice_on_pythonpath,
+)
 from ppo_atari.host.binding import unbound
 from ppo_atari.util.streams import discard, guarded_console
 from ppo_atari.util.text import printable, table
@@ -79,8 +87,19 @@ def _exit_status_of(command: Command, words: Sequence[str]) -> int:
     except OSError as error:
         _flush_or_discard()
         return _fail(error, RunFailed.exit_status)
+    except Exception as error:
+        advice = advice_on_pythonpath()
+        if not (advice and _came_from_an_import(error)):
+            raise
+        return _fail(RunFailed(f"an import failed ({error}): {advice}"), RunFailed.exit_status)
     finally:
         logging.getLogger(__package__).removeHandler(handler)
+
+
+def _came_from_an_import(error: Exception) -> bool:
+    """A library that does not fit the others can raise any error while it is loaded."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return isinstance(error, ImportError) or any(frame.name == "<module>" for frame in frames)
 
 
 def _dispatch(words: Sequence[str]) -> None:

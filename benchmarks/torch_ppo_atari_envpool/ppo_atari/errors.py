@@ -1,6 +1,8 @@
 """The ways in which a command ends badly, each with its exit status."""
 
+import os
 import signal
+from pathlib import Path
 
 ERROR_PREFIX = "error: "  # Starts the one line that tells of such an ending.
 # What terminals and schedulers send to end a job, or to warn that its time is nearly up.
@@ -47,3 +49,13 @@ class VerdictFailed(RunFailed):
 
 def is_an_interruption(error: BaseException) -> bool:
     return isinstance(error, Interrupted | KeyboardInterrupt | SystemExit)
+
+
+def advice_on_pythonpath() -> str | None:
+    """Return what to say of a failed import, if PYTHONPATH may have put other packages first."""
+    package_parent = Path(__file__).resolve().parents[1]
+    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    others = [folder for folder in folders if Path(folder).resolve() != package_parent]
+    if not others:
+        return None
+    return f"PYTHONPATH puts {os.pathsep.join(others)} before the installed packages: unset it"

@@ -20,6 +20,16 @@ _MACHINES = ("x86_64", "aarch64")
 _OLDEST_PYTHON = (3, 11)
 _OLDEST_GLIBC = (2, 28)
 
+# A module or a vendor's image sets these for its own Python. With them, pip would count packages
+# outside our environment as installed, put ours elsewhere, or hold them to the image's versions.
+# An index and a wheelhouse still apply.
+_IGNORED = (
+    *("PYTHONPATH", "PYTHONHOME", "PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT"),
+    *("PIP_CONSTRAINT", "PIP_NO_DEPS"),
+)
+# Python and pip take an empty value for none. pip.conf can ask for a user install too.
+_CLEAN = {**dict.fromkeys(_IGNORED, ""), "PIP_USER": "0"}
+
 
 class InstallError(Exception):
     pass
@@ -38,6 +48,19 @@ def check_platform() -> None:
             "the benchmark needs envpool's wheels for Linux on x86-64 or aarch64 with glibc 2.28 "
             f"or later, and this is {platform.platform()}: use such a machine or container"
         )
+
+
+def ignored_variables() -> list[str]:
+    """Return a notice of the user's variables that the install ignores, if any is set."""
+    names = [name for name in _IGNORED if os.environ.get(name)]
+    return [f"The install ignores {', '.join(names)}."] if names else []
+
+
+def refuse_a_url(folder: Path) -> None:
+    """Refuse gs://bucket and its like, which become a local folder with the name `gs:`."""
+    for part in folder.parts:
+        if re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]+:", part):
+            raise InstallError(f"MILABENCH_BASE is a URL, {part}//...: give a local folder")
 
 
 class PipStep(NamedTuple):
@@ -117,12 +140,13 @@ class Environment:
         install = ["install", "-c", str(self.note_path("constraints.txt"))]
         steps = []
         if self.torch != self._installed_torch:  # pip takes one build of a version for any other.
-            steps.append(PipStep(["uninstall", "--yes", "torch"], {}))
+            steps.append(PipStep(["uninstall", "--yes", "torch"], _CLEAN))
         if self._index:  # Off the command line, and quiet, or pip would print it.
-            steps.append(PipStep(["install", "--quiet", torch], {"PIP_INDEX_URL": self._index}))
+            from_the_index = {**_CLEAN, "PIP_INDEX_URL": self._index}
+            steps.append(PipStep(["install", "--quiet", torch], from_the_index))
         if requirements_file:
             install += ["-r", str(PACK / "requirements.in")]
-        return [*steps, PipStep([*install, *requirements], {})]
+        return [*steps, PipStep([*install, *requirements], _CLEAN)]
 
     def add_the_command(self) -> None:
         """Add `ppo-atari` and its package by hand, since pip cannot install a lone pack."""

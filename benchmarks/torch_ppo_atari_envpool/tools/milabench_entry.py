@@ -37,12 +37,13 @@ def spare_other_processes(commands: Any) -> None:
 
     @functools.wraps(execute)
     def sparing(command: Any, *arguments: Any, **options: Any) -> Any:
-        is_ours = any(hasattr(pack, "spares_other_processes") for pack in command.packs())
+        is_ours = any(getattr(pack, "spares_other_processes", False) for pack in command.packs())
         if is_ours or STARTED_BY_MAKE in os.environ:
             options["with_gpu_warden"] = False
         return execute(command, *arguments, **options)
 
-    commands.execute_command = sparing
+    if not hasattr(execute, "__wrapped__"):  # milabench makes a pack for each entry and each GPU.
+        commands.execute_command = sparing
 
 
 def has_own_environment(entry: Entry) -> bool:
@@ -160,6 +161,7 @@ def launch_variables(
     """Return the variables that inform our process. `run_folder` is None outside phase `run`."""
     launcher: dict[str, Any] = {
         "name": protocol["MILABENCH"],
+        "starts_ranks": entry["plan"]["method"] == "njobs",
         "gpu_assigned": bool(gpus),
         "listed_gpus": len(gpus),
         "slurm_gpus": protocol["slurm_gpus"](os.environ),
@@ -216,6 +218,7 @@ def torchrun(entry: Entry, option: Option, addresses: Sequence[str], node_rank: 
         port = option("torchrun.port", int, 29400)
         rendezvous = [f"--nnodes={len(addresses)}", f"--node-rank={node_rank}"]
         rendezvous += [f"--master-addr={addresses[0]}", f"--master-port={port}"]
+        rendezvous.append("--rdzv-backend=static")
     ranks = max(1, len(entry.get("devices", [])))
     return list(protocol["torchrun"](_python(entry), ranks, rendezvous))
 
@@ -228,14 +231,11 @@ def self_contained(
 ) -> list[str]:
     """Return the command with its directory and its variables, since ssh carries neither.
 
-    The entry's `env:` may hold secrets, so the command reads it from `standard_input`.
+    milabench logs the command, so it reads any variable that may be a secret from `standard_input`.
     """
-    variables = {
-        name: text for name, text in os.environ.items() if name.startswith(_FOR_EVERY_NODE)
-    }
-    variables |= {"DATA_FD": "1", "PYTHONUNBUFFERED": "1", **launcher_variables}
+    variables = {"DATA_FD": "1", "PYTHONUNBUFFERED": "1", **launcher_variables}
     settings = [f"{name}={value}" for name, value in variables.items()]
-    reader = ["sh", "-c", 'eval "$(cat)" && exec "$@"', "sh"] if entry.get("env") else []
+    reader = ["sh", "-c", 'eval "$(cat)" && exec "$@"', "sh"]
     words = ["env", "-C", str(entry["definition"]), *settings, *reader]
     words += [str(word) for word in command]
     if is_over_ssh:  # A shell on the other node reads them.
@@ -244,12 +244,15 @@ def self_contained(
 
 
 def standard_input(entry: Entry) -> int:
-    """Return the descriptor of a pipe that holds the entry's `env:` as shell commands.
+    """Return the descriptor of a pipe that holds the user's variables as shell commands.
 
     milabench closes it, with all others that were opened during a run.
     """
+    variables = {
+        name: text for name, text in os.environ.items() if name.startswith(_FOR_EVERY_NODE)
+    }
     reading, writing = os.pipe()
     with os.fdopen(writing, "w") as pipe:
-        for name, value in (entry.get("env") or {}).items():
+        for name, value in (variables | (entry.get("env") or {})).items():
             print("export", shlex.quote(f"{name}={value}"), file=pipe)
     return reading

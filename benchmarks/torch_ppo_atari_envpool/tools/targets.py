@@ -13,7 +13,14 @@ import sys
 import time
 from pathlib import Path
 
-from installing import PACK, Environment, InstallError, check_platform
+from installing import (
+    PACK,
+    Environment,
+    InstallError,
+    check_platform,
+    ignored_variables,
+    refuse_a_url,
+)
 
 NAME = "torch_ppo_atari_envpool"
 BENCH_ONLY_FLAGS = ("--base", "--run-name", "--processes", "--repeat")
@@ -94,14 +101,28 @@ class Alone:
 
     def install(self, extra: str = "") -> None:
         environment = self.environment
-        if not (environment.folder / "bin" / "pip").exists():
-            must("creating .venv", sys.executable, "-m", "venv", environment.folder)
+        if not (environment.folder / "pyvenv.cfg").exists():
+            must("creating .venv", sys.executable, "-I", "-m", "venv", environment.folder)
+        self._refuse_an_unusable_venv()
+        for notice in ignored_variables():
+            print(notice, flush=True)
         for phase in ("install", "prepare"):
             environment.mark(phase, False)
         project = f"{ROOT}[{extra}]" if extra else str(ROOT)
         for words, variables in environment.pip_steps("-e", project):
             must("pip", environment.python, "-m", "pip", *words, **variables)
         environment.installed()
+
+    def _refuse_an_unusable_venv(self) -> None:
+        """It may be the user's own, as uv makes one, so it is neither changed nor deleted."""
+        python = self.environment.python
+        check = "import sys, pip; sys.exit(sys.version_info < (3, 11))"
+        command = [python, "-I", "-c", check]
+        if not Path(python).exists() or subprocess.run(command, capture_output=True).returncode:
+            raise InstallError(
+                f"{self.environment.folder} has no pip, or its Python is gone or older than 3.11: "
+                "delete that folder, and run this again"
+            )
 
     def ensure_extra(self, extra: str) -> None:
         if not (self.environment.has("install") and self.environment.has(extra)):
@@ -187,6 +208,7 @@ def main(target: str, *extras: str) -> int:
     if target == "extra":
         Alone().ensure_extra(*extras)
         return 0
+    refuse_a_url(Path(os.environ.get("MILABENCH_BASE", "")))
     milabench = os.environ.get("MILABENCH", shutil.which("milabench"))
     route = Milabench(milabench) if milabench else Alone()
     print(route.description, flush=True)

@@ -24,7 +24,7 @@ from ppo_atari.measurements.loading import load_run
 from ppo_atari.measurements.rows import Measurement
 from ppo_atari.output.writing import Outputs
 from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
-from ppo_atari.util.folders import LockedFolder, default_parent, new_folder
+from ppo_atari.util.folders import LockedFolder, default_parent, new_folder, refuse_a_url
 from ppo_atari.util.progress import ProgressBar
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import is_file_name
@@ -129,6 +129,7 @@ def _run_once(commands: list[Command], folder: LockedFolder, stop: StopRequest) 
 
 def _new_run_folder(options: BenchOptions) -> LockedFolder:
     base = options.base or Path(os.environ.get("MILABENCH_BASE") or default_parent("base"))
+    refuse_a_url(base, "MILABENCH_BASE")
     parent = base.expanduser().absolute() / "runs"
     name = options.run_name
     if name is None:

@@ -11,7 +11,7 @@ from ppo_atari.config import Config, command_line
 from ppo_atari.config.config import EvalConfig, VoirOptions
 from ppo_atari.config.flags import override
 from ppo_atari.config.options import Options
-from ppo_atari.errors import RunFailed
+from ppo_atari.errors import RunFailed, advice_on_pythonpath
 from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.launch.workloads import find_workload
 from ppo_atari.output.writing import save
@@ -90,7 +90,7 @@ def run_prepare(words: Sequence[str]) -> None:
     typed: list[str] = []
     options = PrepareOptions(**command_line.read(PrepareOptions, words, others=typed))
     workload = find_workload(options.config, options.select).flags if options.config else {}
-    launcher = read_launcher()
+    launcher = read_launcher(may_be_a_rank=False)
     _move_to_the_callers_directory(launcher)
     given = command_line.read(Config, typed)
     config = Config(**override(workload, given)).with_defaults()
@@ -99,8 +99,9 @@ def run_prepare(words: Sequence[str]) -> None:
     for name in _REQUIRED_MODULES:
         try:
             importlib.import_module(name)
-        except (ImportError, OSError) as error:
-            raise RunFailed(f"{name} cannot be imported ({error}): run `make install`") from error
+        except Exception as error:  # A library that does not fit the others can raise any.
+            advice = advice_on_pythonpath() or "run `make install`"
+            raise RunFailed(f"{name} cannot be imported ({error}): {advice}") from error
     from ppo_atari.training.planning import try_a_step
 
     print(printable(try_a_step(config, launcher)))

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from tyro.conf import Positional
 
 from ppo_atari.errors import Refused
+from ppo_atari.util.folders import refuse_a_url
 from ppo_atari.util.records import Range, parsed, to_json, validated
 
 MAX_ENVS = 65_536
@@ -101,16 +102,19 @@ class Option:
             wrong = errors.errors()[0]["input"]
             raise self.refusal(repr(wrong) if isinstance(wrong, str) else str(wrong)) from None
         if self.type is Path and plain is not None:
-            return tuple(map(_expanded, plain)) if self.several else _expanded(plain)
+            if self.several:
+                return tuple(_expanded(path, self.label) for path in plain)
+            return _expanded(plain, self.label)
         return plain
 
     def refusal(self, shown: str) -> Refused:
         return Refused(f"{self.label} {shown}: give {self.wanted}")
 
 
-def _expanded(path: Path) -> Path:
-    """Expand a leading ~, and refuse a path that is too long or is a loop of links."""
+def _expanded(path: Path, label: str) -> Path:
+    """Expand a leading ~, and refuse a URL, and a path that is too long or is a loop of links."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111  (It leaves an unknown ~name alone.)
+    refuse_a_url(path, label)
     try:
         path.stat()
     except OSError as error:

@@ -35,6 +35,7 @@ class LoadMeter:
             contended=is_long_enough and lost_share > CONTENDED_ABOVE,
             throttled_share=throttled_share,
             throttled=is_long_enough and throttled_share > THROTTLED_ABOVE,
+            unread=not all(any(counts) for counts in self._counters()),
         )
 
     def _throttled_share(self) -> float:
@@ -51,12 +52,16 @@ class LoadMeter:
 
         Steal time counts, because on a virtual machine the others may be other guests.
         """
-        names = {f"cpu{cpu}" for cpu in self._budget.cpus}
         ticks = 0
+        for user, nice, system, _idle, _wait, _irq, _soft_irq, steal in self._counters():
+            ticks += user + nice + system + steal
+        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+    def _counters(self) -> list[list[int]]:
+        """Return the kernel's ticks for each of our CPUs. They are zeros for one that it omits."""
         # psutil's list has no ids and leaves out offline CPUs, so a place in it is not a CPU's id.
+        by_name = {}
         for line in (self._root / "proc/stat").read_text().splitlines():
             name, *counts = line.split()
-            if name in names:
-                user, nice, system, _idle, _wait, _irq, _soft_irq, steal = map(int, counts[:8])
-                ticks += user + nice + system + steal
-        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+            by_name[name] = counts[:8]
+        return [list(map(int, by_name.get(f"cpu{cpu}", [0] * 8))) for cpu in self._budget.cpus]

@@ -12,10 +12,26 @@ import psutil
 from ppo_atari.results.records import Machine
 from ppo_atari.version import __version__
 
+# A variable of a workload's `env:` is stored with its value if its name starts so.
 TUNING_VARIABLES = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "ONEDNN_", "DNNL_", "ATEN_", "MALLOC_", "MILABENCH_CPU_"),
     *("CUDA_", "CUBLAS_", "CUDNN_", "NVIDIA_TF32_", "NCCL_", "GLOO_", "HIP_", "HSA_", "MIOPEN_"),
     *("TORCH_", "PYTORCH_"),
+)
+
+# These are stored from the shell too. They are whole names, since a prefix could catch a secret or
+# a path. A thread count is not among them: launchers set one for each process, and we ignore it.
+SHELL_VARIABLES = (
+    *("CUDA_LAUNCH_BLOCKING", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"),
+    *("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG"),
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"),
+    *("TORCH_CUDNN_V8_API_DISABLED", "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"),
+    *("HIP_LAUNCH_BLOCKING", "HIP_FORCE_DEV_KERNARG", "AMD_SERIALIZE_KERNEL", "HSA_ENABLE_SDMA"),
+    *("MIOPEN_FIND_MODE", "PYTORCH_MIOPEN_SUGGEST_NHWC", "PYTORCH_TUNABLEOP_ENABLED"),
+    *("NCCL_ALGO", "NCCL_PROTO", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"),
+    *("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"),
+    *("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"),
+    *("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME", "MALLOC_ARENA_MAX"),
 )
 
 
@@ -53,12 +69,17 @@ def slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def variables_to_store(names: Iterable[str]) -> dict[str, str | None]:
-    """Return these variables, with values only if they tune a library. Others may be secrets."""
+def variables_to_store(of_the_workload: Iterable[str]) -> dict[str, str | None]:
+    """Return the workload's variables and the shell's tuning variables.
+
+    One that does not tune a library may be a secret, so its value is left out.
+    """
     variables: dict[str, str | None] = {}
-    for name in names:
-        is_tuning = name.startswith(TUNING_VARIABLES)
-        variables[name] = os.environ.get(name) if is_tuning else None
+    for name in of_the_workload:
+        variables[name] = os.environ.get(name) if name.startswith(TUNING_VARIABLES) else None
+    for name in SHELL_VARIABLES:
+        if os.environ.get(name):
+            variables[name] = os.environ[name]
     return variables
 
 

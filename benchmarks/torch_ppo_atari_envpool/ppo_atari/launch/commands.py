@@ -100,6 +100,7 @@ def commands_for(
     argv += overridden(workload.argv, typed)
     launcher = LauncherInfo(
         name=BENCH,
+        starts_ranks=not workload.per_gpu,
         gpu_assigned=bool(gpus.chosen[0].get("selection_variable")),
         listed_gpus=gpus.listed,
         slurm_gpus=slurm_gpus(os.environ) if gpus.listed else 0,

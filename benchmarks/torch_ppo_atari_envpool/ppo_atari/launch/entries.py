@@ -2,7 +2,8 @@
 
 import difflib
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,17 +21,19 @@ from pydantic import (
 from ppo_atari.config.command_line import TRUTH
 from ppo_atari.config.config import VoirOptions
 from ppo_atari.errors import Refused
-from ppo_atari.launch.yaml_files import MAX_NESTING, YamlFile, read_yaml
+from ppo_atari.launch.yaml_files import YamlFile, read_yaml
 from ppo_atari.util.records import parsed
 
 _SECTIONS = ("argv", "voir", "plan", "env", "options")
 _EVERY_ENTRY = "*"
+
+_MOST_INCLUDES = 200  # As in milabench, a file that is included twice is read twice.
 # These say how milabench installs, selects, limits or describes a benchmark, and not what it runs.
 _MILABENCHS_OWN_KEYS = (
     *("inherits", "enabled", "tags", "tag", "name", "url", "description", "definition"),
     *("install_group", "install_variant", "pip", "venv", "dirs", "docker", "docker_image"),
     *("max_duration", "validation", "requires_capabilities", "capabilities", "system"),
-    *("run_name", "runs", "config_base", "config_file", "devices"),
+    *("run_name", "runs", "config_base", "config_file", "devices", "in_suite"),
 )
 
 # A number is read from its text, so that "1e3" is a number, and true is not.
@@ -97,7 +100,7 @@ _Layers = list[dict[Any, Any]]
 
 def read_entry(path: Path, select: str | None) -> tuple[str, Entry]:
     """Return the name and the content of the file's one enabled entry, or of the selected one."""
-    files = _with_includes(path, seen=set())
+    files = _with_includes(path, includers=[], reads=count(1))
     written: dict[str, _Layers] = {}
     for file in files:
         for name, content in file.content.items():
@@ -106,7 +109,10 @@ def read_entry(path: Path, select: str | None) -> tuple[str, Entry]:
     enabled = []
     for name in written:
         is_template = name.startswith(("_", _EVERY_ENTRY))
-        if not is_template and _is_enabled(name, _layers_of(name, written, path), path):
+        # An entry that is switched off still runs if it is asked for by name.
+        if not is_template and (
+            name == select or _is_enabled(name, _layers_of(name, written, path), path)
+        ):
             enabled.append(name)
     chosen = [name for name in enabled if select in (None, name)]
     if len(chosen) != 1:
@@ -124,11 +130,13 @@ def read_entry(path: Path, select: str | None) -> tuple[str, Entry]:
         raise Refused(f"{path}: {_explained(errors.errors()[0])}") from None
 
 
-def _with_includes(path: Path, seen: set[str]) -> list[YamlFile]:
+def _with_includes(path: Path, includers: list[str], reads: Iterator[int]) -> list[YamlFile]:
     """Return the files, each after those that it includes, with their entries as their content."""
-    if os.path.realpath(path) in seen or len(seen) > MAX_NESTING:
-        raise Refused(f"{path} is included twice, or is one of over {MAX_NESTING} included files")
-    seen.add(os.path.realpath(path))
+    if os.path.realpath(path) in includers:
+        raise Refused(f"{path} includes itself, through the files that it includes")
+    if next(reads) > _MOST_INCLUDES:
+        raise Refused(f"{path} is one of over {_MOST_INCLUDES} included files")
+    includers = [*includers, os.path.realpath(path)]
     file = read_yaml(path)
     if not isinstance(file.content, dict):
         raise Refused(f"{path} holds no milabench entry: see dev.yaml for one")
@@ -143,7 +151,7 @@ def _with_includes(path: Path, seen: set[str]) -> list[YamlFile]:
 
     files = []
     for included in parsed(includes, list[str], path, "'include'"):
-        files += _with_includes(path.parent / Path(included).expanduser(), seen)
+        files += _with_includes(path.parent / Path(included).expanduser(), includers, reads)
     return [*files, file._replace(content=entries)]
 
 
@@ -204,6 +212,7 @@ def _merged(layers: _Layers, path: Path) -> Any:
     inherited_argv = None
     try:
         for layer in layers:
+            _refuse_empty_sections(layer, OmegaConf.to_container(merged), path)
             if "argv" in layer:
                 # A list and a mapping cannot be merged, so the later one replaces the earlier.
                 if type(layer["argv"]) is not type(inherited_argv):
@@ -215,6 +224,20 @@ def _merged(layers: _Layers, path: Path) -> Any:
         cause = str(error).splitlines()[0]
         raise Refused(f"{path}: its entry cannot be put together: {cause}") from None
     return OmegaConf.to_container(merged, resolve=False)
+
+
+def _refuse_empty_sections(layer: dict[Any, Any], inherited: Any, path: Path) -> None:
+    """Refuse a section whose lines are all commented out. milabench cannot merge it either."""
+    for key in _SECTIONS:
+        if key not in layer or not isinstance(inherited, dict) or not inherited.get(key):
+            continue
+        if layer[key] is None:
+            raise Refused(
+                f"{path}: {key!r} is empty, and would drop all that the entry inherits under it: "
+                "remove that line, or give it content"
+            )
+        if isinstance(layer[key], dict):
+            _refuse_empty_sections(layer[key], inherited[key], path)
 
 
 def _explained(error: Any) -> str:

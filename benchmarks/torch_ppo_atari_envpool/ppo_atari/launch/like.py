@@ -12,7 +12,7 @@ from ppo_atari.config.flags import (
     default_values,
 )
 from ppo_atari.errors import Refused
-from ppo_atari.host.machine import TUNING_VARIABLES
+from ppo_atari.host.machine import SHELL_VARIABLES, TUNING_VARIABLES
 from ppo_atari.launch.protocol import selects_a_device
 from ppo_atari.launch.workloads import NamedWorkload
 from ppo_atari.measurements.rows import Measurement
@@ -75,7 +75,8 @@ def _is_safe_to_repeat(variable: str, value: str) -> bool:
 
     The run may be a stranger's, and a path in a variable could make a library load other code.
     """
-    if not variable.startswith(TUNING_VARIABLES) or selects_a_device(variable):
+    is_tuning = variable.startswith(TUNING_VARIABLES) or variable in SHELL_VARIABLES
+    if not is_tuning or selects_a_device(variable):
         return False
     return re.fullmatch(r"[\w,:=+-]*", variable + value) is not None
 

@@ -18,7 +18,10 @@ MILABENCH = "milabench"
 BENCH = "ppo-atari bench"
 # torchrun's TCP stores listen on every interface. So it keeps its own state in a file, and leaves
 # the ranks' store to the first of them.
-ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1")
+ONE_NODE = (
+    *("--nnodes=1", "--node-rank=0"),
+    *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
+)
 _NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
 HIP_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _VISIBLE_GPUS = (
@@ -47,6 +50,8 @@ class LauncherInfo:
     """The devices of all the processes that share this machine."""
     meeting: str | None = None
     """A new folder, if these processes were started together and are to wait for each other."""
+    starts_ranks: bool = False
+    """Whether the workload's plan has ranks. If not, an inherited RANK is only a pod's."""
     gpu_assigned: bool = False
     listed_gpus: int | None = None
     """How many GPUs the launcher found, if the run is meant to use all of the node's."""
@@ -187,6 +192,7 @@ def overridden(workload: Sequence[str], typed: Sequence[str]) -> list[str]:
 
 def torchrun(python: str, ranks: int, rendezvous: Sequence[str] = ONE_NODE) -> list[str]:
     """Return the words to put before a command, so that this node runs it as so many ranks."""
-    options = ["--no-python", f"--nproc-per-node={ranks}", *rendezvous]
+    # torchrun takes an option that is left out from a PET_ variable, which a pod may have.
+    options = ["--no-python", f"--nproc-per-node={ranks}", "--rdzv-endpoint=", *rendezvous]
     settings = ["env", _NO_SHARED_STORE] if rendezvous == ONE_NODE else []
     return [*settings, python, "-m", "torch.distributed.run", *options, "--"]

@@ -65,6 +65,10 @@ def _workload(name: str, entry: Entry) -> NamedWorkload:
     # A bad flag or option is refused here, where the message gets the file's name.
     command_line.read(Config, argv)
     voir.flags()
+    variables = {str(variable): _text(variable, value) for variable, value in entry.env.items()}
+    for variable, value in variables.items():
+        if "${" in value:
+            raise Refused(f"only milabench can fill in the ${{...}} of {variable}: write it out")
     return NamedWorkload(
         name=name,
         group=entry.group or name,
@@ -73,7 +77,7 @@ def _workload(name: str, entry: Entry) -> NamedWorkload:
         machines=entry.num_machines,
         argv=argv,
         voir=voir,
-        variables={str(variable): _text(variable, value) for variable, value in entry.env.items()},
+        variables=variables,
     )
 
 

@@ -156,6 +156,8 @@ class Contention:
     contended: bool = False
     throttled_share: float
     throttled: bool = False
+    unread: bool = False
+    """Whether /proc/stat said nothing of our CPUs, as a container's may not."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,7 @@ class Outcome:
     workload_changes: dict[str, list[Any]] = field(default_factory=dict)
     """For each flag that was changed: the named workload's value, and the value that ran."""
     variables: dict[str, str | None] | None = None
-    """The variables of the workload's `env:`. A value is None if it may be a secret."""
+    """The workload's `env:`, and the shell's tuning variables. None hides a possible secret."""
     earlier_lengths: list[int] = field(default_factory=list)
     """The run's lengths in steps before resumes lengthened it. A part has only the last of them."""
     earlier_rates: list[EarlierRates] = field(default_factory=list)

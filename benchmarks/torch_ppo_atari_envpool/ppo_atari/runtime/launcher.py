@@ -12,12 +12,16 @@ from ppo_atari.util.slurm_variables import step_kind, tasks_on_node
 log = logging.getLogger(__name__)
 
 
-def read_launcher(environ: Mapping[str, str] = os.environ) -> LauncherInfo:
+def read_launcher(
+    environ: Mapping[str, str] = os.environ, may_be_a_rank: bool = True
+) -> LauncherInfo:
+    """Read our launcher's variable. Without one, the user may have started ranks."""
     try:
         fields = decoded(environ.get(VARIABLE, "{}"))
         if not fields.get("slurm_gpus"):
             fields["slurm_gpus"] = slurm_gpus(environ)
-        fields.update(_from_torchrun(environ))
+        if may_be_a_rank and fields.get("starts_ranks", VARIABLE not in environ):
+            fields.update(_from_torchrun(environ))
         return LauncherInfo(**fields)
     except Refused:
         raise

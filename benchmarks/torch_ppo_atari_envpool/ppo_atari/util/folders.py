@@ -29,6 +29,15 @@ def default_parent(name: str) -> Path:
     return here / name
 
 
+def refuse_a_url(path: Path, label: str) -> None:
+    """Refuse s3://bucket and its like, which would become a local folder with the name `s3:`."""
+    url = re.fullmatch(r"([A-Za-z][A-Za-z0-9+.-]+):/(.*)", str(path))
+    if url:
+        raise Refused(
+            f"{label} {url[1]}://{url[2]} is a URL: give a local path, such as where it is mounted"
+        )
+
+
 def new_folder(parent: Path, label: str, flag: str) -> Path:
     """Make a folder that no other process has, named after the label and the time."""
     make_folder(parent, flag)

@@ -59,6 +59,9 @@ def _check_for_other_work(row: Measurement) -> Iterator[Finding]:
             f"this process's budget was {resources.cpu_budget}"
         )
         yield Finding(Kind.CONTENDED, text)
+    if load and load.unread:
+        text = "contention could not be read, since /proc/stat says nothing of this process's CPUs"
+        yield Finding(Kind.CONTENTION_UNREAD, text)
     if load and load.throttled:
         text = (
             f"the CPUs were throttled by a cgroup quota in {load.throttled_share:.0%} of its "

@@ -26,7 +26,8 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
     rated = [[gpu for gpu in gpus if gpu.valid.rows] for gpus in alike]
 
     rate = _vote(rated, lambda gpu: gpu.valid.rate_per_gpu)
-    run_noise = noise.usual_noise(gpu.valid for gpus in rated for gpu in gpus)
+    noises = [noise.usual_noise(gpu.valid for gpu in gpus) for gpus in rated if gpus]
+    run_noise = median_low(noises or [0.0])
     phases = _vote_on_each(rated, lambda gpu: gpu.valid.phases, median_low)
     gflops = _vote(rated, lambda gpu: gpu.valid.gflops)
     # Having no quota votes as infinity, because None would not count as a vote.

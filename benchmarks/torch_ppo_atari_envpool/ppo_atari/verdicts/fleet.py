@@ -443,7 +443,10 @@ class Fleet:
         for uuid, uses in places.items():
             hosts = sorted({node.machine.label for node, _ in uses})
             if len(hosts) > 1:
-                text = f"{describe_gpu(uuid)} is in runs of {listed(hosts)}"
+                text = (
+                    f"{describe_gpu(uuid)} is in runs of {listed(hosts)}. If those are containers "
+                    "on one node, each needs that node's fixed host name"
+                )
                 for node, label in {(node, gpu.label) for node, gpu in uses}:
                     node.findings.append(Finding(Kind.SAME_GPU_TWICE, text, label))
 
