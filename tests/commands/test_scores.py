@@ -88,7 +88,7 @@ def test_runs_of_one_seed_count_once_and_it_says_so(scores):
     trained("Pong", 1, 10), trained("Pong", 1, 12, "again"), trained("Pong", 2, 21)
     found = scores()
     assert [(game["seeds"], game["mean"]) for game in found["games"]] == [([1, 2], 16)]
-    assert "2 runs of Pong-v5 in group 1 have seed 1" in found["notes"][0]
+    assert "2 runs of Pong-v5 in ppo_atari have seed 1" in found["notes"][0]
 
 
 def test_runs_that_stop_at_a_target_give_their_steps_and_no_interquartile_mean(run, scores):
@@ -201,3 +201,37 @@ def test_a_finished_run_is_shown_beside_its_lengthened_copy(scores):
     ppo_atari.train(ppo_atari.Config(**flags | longer), envs=vector(Cue(), Cue()))
     folders = [seed["folders"] for game in scores()["games"] for seed in game["runs"]]
     assert sorted(folders) == [["runs/first"], ["runs/longer"]]
+
+
+@pytest.mark.parametrize(
+    ("configs", "names"),
+    [
+        ([{}], ["ppo_atari"]),
+        ([{"exp_name": "a", "gamma": 0.5}, {"exp_name": "b"}], ["a", "b"]),
+        ([{"gamma": 0.5, "ent_coef": 1}, {"ent_coef": 1}], ["--gamma 0.0", "--gamma 0.5"]),
+        (
+            [{"exp_name": "a", "gamma": 0.5}, {"exp_name": "a"}, {"exp_name": "b"}],
+            ["a (--gamma 0.0)", "a (--gamma 0.5)", "b"],
+        ),
+    ],
+)
+def test_groups_are_named_by_exp_name_or_by_how_they_differ(run, scores, configs, names):
+    for number, config in enumerate(configs):
+        trained("Pong", 1, 10, f"run{number}", config=config)
+    assert sorted(group["name"] for group in scores()["groups"]) == names
+    assert "group 1" not in run("scores", "runs").out.lower()
+
+
+def test_the_curves_are_saved_for_other_plots(run, refused):
+    trained("Pong", 1, 10), trained("Pong", 2, 20)
+    trained("Pong", 1, 5, "other", config={"exp_name": "mine"})
+    run("scores", "runs", "--curves=curves.csv")
+    points = list(csv.DictReader(Path("curves.csv").read_text().splitlines()))
+    ends = {
+        point["name"]: [float(point[key]) for key in ("step", "mean", "lowest", "highest")]
+        for point in points
+    }
+    assert ends == {"ppo_atari": [STEPS, 15, 10, 20], "mine": [STEPS, 5, 5, 5]}
+    Path("notes.csv").write_text("mine")
+    assert "--curves" in refused("scores", "runs", "--curves=notes.csv")
+    assert "--curves" in refused("scores", "runs", "--curves=a.csv", "--csv=a.csv")

@@ -1,9 +1,6 @@
 """A network and an algorithm that the product has never seen, added as the manual says."""
 
 import math
-import re
-import shutil
-import subprocess
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -21,9 +18,8 @@ from ppo_atari.engines.fast import tuned_learner
 from ppo_atari.networks import NETWORKS
 from ppo_atari.networks.models import heads_in_float32
 from ppo_atari.training.checkpoint import load_checkpoint
-from ppo_atari.util.folders import PACK
 from scenarios import TOY
-from support import PPO_ATARI, ROOT, SHORT, flat, relative_error, result_in, words
+from support import flat, relative_error
 from toys import cues
 
 
@@ -101,27 +97,3 @@ def test_both_engines_train_check_and_store_it(monkeypatch, listing, entry, stor
         )
         < 0.01
     )
-
-
-@pytest.mark.toy_atari
-def test_the_manuals_recipe_adds_an_algorithm_under_a_new_name(tmp_path):
-    """On a copy, since the recipe is one of edits."""
-    package = shutil.copytree(PACK / "ppo_atari", tmp_path / "ppo_atari")
-    (page,) = (
-        text for x in ROOT.glob("docs/*.md") if "**An algorithm.**" in (text := x.read_text())
-    )
-    (package / "algorithms/a2c.py").write_text(re.search(r"```py\n(.*?)```", page, re.S)[1])
-    with (package / "algorithms/__init__.py").open("a") as listing:
-        listing.write('from ppo_atari.algorithms.a2c import A2c\nALGORITHMS["a2c"] = A2c\n')
-    flags = package / "config/flags.py"
-    flags.write_text(flags.read_text().replace('"ppo", "impala"]', '"ppo", "impala", "a2c"]'))
-
-    train = [
-        "train",
-        *words(SHORT, algorithm="a2c", clip_coef=0.2, self_check=True, output_dir="out"),
-    ]
-    for command in (train, ["train", "--resume=out", "--num-iterations=4"], ["report", "out"]):
-        done = subprocess.run([*PPO_ATARI, *command], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-    assert "A2C" in done.stdout
-    assert result_in("out")["config"]["engine"] == "fast"

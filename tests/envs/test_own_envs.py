@@ -186,7 +186,7 @@ def test_ale_pys_game_with_another_first_frame_is_refused_with_the_way_on():
     ale = pytest.importorskip("ale_py.vector_env")
     folder = ppo_atari.train(Config(**SHORT), envs=ale.AtariVectorEnv("breakout", 2)).output_dir
     envs = ale.AtariVectorEnv("breakout", 1, use_fire_reset=False)
-    with pytest.raises(Refused, match=r"another game, or has other settings .* copy model\.pt"):
+    with pytest.raises(Refused, match=r"another game, or has other settings .* copy the model"):
         ppo_atari.evaluate(folder, envs=envs)
     copy = shutil.copy(folder / "model.pt", "model.pt")
     assert ppo_atari.evaluate(copy, episodes=1, envs=envs, max_episode_steps=5).lengths == [5]

@@ -60,6 +60,8 @@ CHANGES = {
     **flags({"is kept apart"}, exp_name="mine"),
     "own_envs": ({"is kept apart"}, {"own_envs": "Cue under no vector wrapper"}),
     "own_network": ({"is kept apart"}, {"own_network": "Small (checksum 1.0)"}),
+    "env_arguments": ({"is kept apart", "ends a resume"}, {"env_arguments": "reward=10"}),
+    "init_from": (LEARNING, {"config": {"init_from": "runs/first"}, "initial_weights": "0123"}),
     "stopped_at": ({"is kept apart"}, {"count": 13}),
     "lengthened_from": ({"is kept apart"}, {"earlier_lengths": [16]}),
     "failed": ({"is kept apart", "fails"}, {"status": "failed"}),

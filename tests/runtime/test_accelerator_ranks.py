@@ -41,7 +41,8 @@ def test_the_wait_for_a_late_rank_is_communication_and_votes_are_few(simulators,
     flags = RANK | {"device": on, "cudagraphs": on != "cpu", "num_envs": 1}
     flags |= {"num_minibatches": 6, "output_dir": "out", "warmup_iterations": 1}
     (first, votes), _ = two_ranks(simulators, flags, waits=1.5)
-    assert votes[-1] == 5  # One for all 10 sums, one for the gather, and three as the run ends.
+    # One for all 10 sums, one for the gather, one for the callback, and three as the run ends.
+    assert votes[-1] == 6
     last = first.iterations[-1]
     assert last.phases["communication"] > 1.5
     assert (last.device_seconds or 0) < last.seconds - 1.5

@@ -65,7 +65,7 @@ def test_a_finished_run_is_lengthened_and_told_what_that_does_to_its_rate(run, r
     assert "--num-iterations 2" in refused("train", "--resume=out", "--num-iterations=2")
     said = run("train", "--resume=out", longer).err
     assert "grows from 48 to 96 steps" in said
-    assert "jumps from 0 to 0.000125" in said
+    assert "jumps from 8.33e-05 to 0.000125" in said
     rates = [line["learning_rate"] / 2.5e-4 for line in lines_in("out")]
     assert rates == pytest.approx([3 / 3, 2 / 3, 1 / 3, 3 / 6, 2 / 6, 1 / 6])
     result = result_in("out")
@@ -77,5 +77,5 @@ def test_a_finished_run_is_lengthened_and_told_what_that_does_to_its_rate(run, r
 
 def test_an_unfinished_run_is_lengthened_too(run):
     cut_short(after=3, anneal_lr=False)
-    assert "is not annealed" in run("train", "--resume=out", "--num-iterations=7").err
+    assert "stays as it is" in run("train", "--resume=out", "--num-iterations=7").err
     assert len(lines_in("out")) == 7

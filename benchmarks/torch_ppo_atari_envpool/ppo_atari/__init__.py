@@ -1,6 +1,6 @@
 """PPO on envpool's Atari games. The names in `__all__` are the API; all others are internal."""
 
-from ppo_atari.errors import Refused, RunFailed, advice_on_pythonpath
+from ppo_atari.errors import Refused, RunFailed, StopTraining, advice_on_pythonpath
 from ppo_atari.version import __version__
 
 try:
@@ -21,6 +21,7 @@ __all__ = [
     "Refused",
     "Result",
     "RunFailed",
+    "StopTraining",
     "__version__",
     "evaluate",
     "load_policy",

@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppo_atari.config import Config
-from ppo_atari.config.config import CUSTOM_ENVS, EvalConfig
+from ppo_atari.config.config import CUSTOM_ENVS, Playing
 from ppo_atari.config.flags import Needs, TrainingFlags, flags_marked
 from ppo_atari.config.options import flag
 from ppo_atari.errors import Refused
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
     from gymnasium.vector import VectorEnv
     from torch import nn
 
-    from ppo_atari.envs.base import EnvFactory
+    from ppo_atari.algorithms import AlgorithmFactory
     from ppo_atari.networks.base import NetworkFactory
-    from ppo_atari.training.folder import OpenRun
+
+_envs_in_training: list[object] = []
 
 
 def train(
@@ -33,13 +35,15 @@ def train(
     envs: "VectorEnv[Any, Any, Any] | None" = None,
     on_iteration: Callable[[Iteration], object] | None = None,
     network: "NetworkFactory | None" = None,
+    algorithm: "AlgorithmFactory | None" = None,
 ) -> Result:
     """Train, write the output folder and return the result. Nothing is printed.
 
     `envs` replaces envpool's games, and is left open. `network(frame_shape, actions)` makes the
-    module to train in place of ours. `on_iteration` is called after each iteration, on the first
-    rank, and its time counts against the rate. Bad input raises Refused, and a run that cannot give
-    a true result raises RunFailed.
+    module to train in place of ours, and `algorithm(flags)` makes the Algorithm that trains it.
+    `on_iteration` is called after each iteration, on the first rank, and may raise StopTraining.
+    Its time counts against the rate. Bad input raises Refused, and a run that cannot give a true
+    result raises RunFailed.
     """
     config = Config() if config is None else config
     if not isinstance(config, Config):
@@ -52,11 +56,35 @@ def train(
             raise Refused("--network resnet contradicts network=: drop one of them")
         config = dataclasses.replace(config, network="custom")
     with unbound():
-        return _train(config, envs, on_iteration, network)
+        from ppo_atari.algorithms import Impala, check_factory
+        from ppo_atari.envs.vector import VectorEnvFactory
+        from ppo_atari.training.folder import open_run
+        from ppo_atari.training.planning import OwnParts, planned
+        from ppo_atari.training.run import start_run
+
+        if algorithm is not None:
+            check_factory(algorithm)
+        if isinstance(algorithm, type) and issubclass(algorithm, Impala) and not config.algorithm:
+            config = dataclasses.replace(config, algorithm="impala")
+        own = OwnParts(None if envs is None else VectorEnvFactory(envs), network, algorithm)
+        if envs is not None:
+            config = _for_custom_envs(config, envs)
+
+        launcher = read_launcher()
+        with open_run(config, launcher, own) as folder:
+            if folder.finished:
+                return folder.finished.exported(folder.path if launcher.rank == 0 else None)
+            with (
+                _in_training(envs),
+                planned(folder.config, Process(launcher), own) as plan,
+                start_run(plan, folder) as run,
+            ):
+                run.call_back(on_iteration)
+            return run.result.exported(run.folder)
 
 
 def evaluate(
-    checkpoint: str | os.PathLike[str],
+    checkpoint: "str | os.PathLike[str] | nn.Module",
     *,
     episodes: int = 20,
     envs: "VectorEnv[Any, Any, Any] | None" = None,
@@ -67,15 +95,21 @@ def evaluate(
     video: Path | None = None,
     network: "NetworkFactory | None" = None,
 ) -> Evaluation:
-    """Play whole games with the policy in a model file, a checkpoint or an output folder."""
-    options = EvalConfig(Path(checkpoint), episodes, seed, greedy, max_episode_steps, device, video)
-    _check_factory(network)
+    """Play whole games with a policy, or with that in a model file, a checkpoint or a folder.
+
+    A policy is a module from `Iteration.policy` or `load_policy`. It is left as it was.
+    """
+    options = Playing(episodes, seed, greedy, max_episode_steps, device, video)
+    if any(getattr(envs, "unwrapped", None) is busy for busy in _envs_in_training):
+        raise Refused("envs is being trained on, and playing would reset it: make another for this")
+    if isinstance(checkpoint, str | os.PathLike):
+        checkpoint = load_policy(checkpoint, network)
     with unbound():
         from ppo_atari.envs.vector import VectorEnvFactory
         from ppo_atari.training import evaluation
 
         custom = None if envs is None else VectorEnvFactory(envs)
-        return evaluation.evaluate(options, custom, network, check=lambda: None)
+        return evaluation.evaluate(checkpoint, options, custom, check=lambda: None)
 
 
 def load_policy(
@@ -87,9 +121,9 @@ def load_policy(
     """
     _check_factory(network)
     with unbound():
-        from ppo_atari.training import evaluation
+        from ppo_atari.training import policy
 
-        return evaluation.load_policy(Path(path).expanduser(), network)
+        return policy.load_policy(Path(path).expanduser(), network)
 
 
 def _check_factory(network: object) -> None:
@@ -103,48 +137,15 @@ def _check_factory(network: object) -> None:
         )
 
 
-def _train(
-    config: Config,
-    envs: "VectorEnv[Any, Any, Any] | None",
-    on_iteration: Callable[[Iteration], object] | None,
-    network: "NetworkFactory | None",
-) -> Result:
-    from ppo_atari.envs.vector import VectorEnvFactory
-    from ppo_atari.training.folder import open_run
-    from ppo_atari.training.run import start_training
-
-    launcher = read_launcher()
-    custom_envs = None
-    if envs is not None:
-        custom_envs = VectorEnvFactory(envs)
-        config = _for_custom_envs(config, envs)
-    with open_run(config, launcher) as folder:
-        if envs is not None and not folder.config.env_id.startswith(CUSTOM_ENVS):
-            raise Refused(f"this run played envpool's {folder.config.env_id}: drop envs=")
-        if folder.finished:
-            if launcher.rank > 0:
-                return folder.finished.exported(None)
-            _refuse_other_envs_or_network(folder, custom_envs, network)
-            return folder.finished.exported(folder.path)
-        with start_training(folder, Process(launcher), custom_envs, network) as run:
-            for iteration in run:
-                if on_iteration and launcher.rank == 0:
-                    on_iteration(iteration)
-        return run.result.exported(run.folder)
-
-
-def _refuse_other_envs_or_network(
-    folder: "OpenRun", envs: "EnvFactory | None", network: "NetworkFactory | None"
-) -> None:
-    """Keep a finished run's result from standing for envs or a network that it never had."""
-    from ppo_atari.networks import find_architecture
-
-    architecture = None
-    if network and folder.checkpoint:
-        architecture = find_architecture(folder.config, folder.checkpoint.spaces, network)
-    objection = folder.objection_to(envs, architecture)
-    if objection:
-        raise Refused(objection)
+@contextmanager
+def _in_training(envs: "VectorEnv[Any, Any, Any] | None") -> Iterator[None]:
+    """Keep `evaluate` off these envs, if a callback calls it."""
+    busy = [] if envs is None else [envs.unwrapped]
+    _envs_in_training.extend(busy)
+    try:
+        yield
+    finally:
+        del _envs_in_training[len(_envs_in_training) - len(busy) :]
 
 
 def _for_custom_envs(config: Config, envs: "VectorEnv[Any, Any, Any]") -> Config:

@@ -34,6 +34,10 @@ class Diverged(RunFailed):
     """The weights can no longer be trusted, so no checkpoint is taken of them."""
 
 
+class StopTraining(Exception):
+    """Raise this from `on_iteration` to end the run well after that iteration, on all ranks."""
+
+
 class Interrupted(Exception):
     """One of STOP_SIGNALS reached this process or one of its ranks."""
 

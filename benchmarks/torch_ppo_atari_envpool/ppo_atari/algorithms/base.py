@@ -100,6 +100,14 @@ class Algorithm(ABC, Generic[TargetsT]):
         self.config = config
         self.batch_rows, self.minibatch_rows = config.batch_size, config.minibatch_size
 
+    def learning_rate(self, iteration: int) -> float:
+        """Return the learning rate of an iteration. Iterations count from 1."""
+        config = self.config
+        if not config.anneal_lr:
+            return config.learning_rate
+        fraction_left = 1 - (iteration - 1) / config.num_iterations
+        return config.learning_rate * fraction_left
+
     @abstractmethod
     def minibatches(self, generator: Generator) -> NDArray[np.int64]:
         """The samples of an update, by epoch, minibatch and row."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tyro.conf import Positional
 
 from ppo_atari.config import command_line
-from ppo_atari.config.flags import default_values
+from ppo_atari.config.flags import TrainingFlags, default_values
 from ppo_atari.config.options import Options, as_typed
 from ppo_atari.errors import Refused
 from ppo_atari.measurements import explanation
@@ -30,12 +30,16 @@ from ppo_atari.util.text import counted, figure
 _CURVE_POINTS = 200
 _HEAD = (
     *("env_id", "seed", "mean", "human_normalised", "games", "steps"),
-    *("group", "settings", "folders"),
+    *("group", "settings", "folders", "name"),
 )
+_HEAD_OF_CURVES = ("env_id", "name", "step", "mean", "lowest", "highest")
+# A run has one of these only if a caller has put something of their own into it.
+_OWN_PARTS = ("own_envs", "own_network", "definitions", "init_from")
 # How to describe the settings of a group that are not flags.
 _NOT_FLAGS = {
     "world_size": "{} ranks",
     "own_envs": "the envs {}",
+    "env_arguments": "{}",
     "own_network": "the network {}",
     "definitions": "{}",
     "stopped_at": "stopped at {:,} steps",
@@ -43,8 +47,10 @@ _NOT_FLAGS = {
     "lengthened_from": "lengthened from {} steps",
 }
 
-Curves = dict[str, dict[str, list[Measurement]]]
-"""The rows of each learning curve, by its game and then by its label."""
+Named = list[tuple[str, list[Measurement]]]
+"""Each group's name and rows."""
+Curves = dict[str, list[Line]]
+"""By game, a learning curve for each group."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,8 @@ class ScoresOptions(Options):
     """Also write a row for each game and seed to this file."""
     html: Path | None = None
     """Also write a page with learning curves to this file."""
+    curves: Path | None = None
+    """Also write the points of those curves to this CSV file."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,7 @@ class Group:
     """The runs that have the same settings and length."""
 
     group: int
+    name: str
     settings: dict[str, Any]
     iqm_games: int = 0
     iqm: float | None = None
@@ -99,7 +108,12 @@ class Group:
 
 def run(words: Sequence[str]) -> None:
     options = command_line.parse(ScoresOptions, words, "ppo-atari scores")
-    outputs = Outputs("scores", options.json, options.html, options.csv, _HEAD)
+    outputs = Outputs(
+        "scores", options.json, options.html, options.csv, _HEAD, {"--curves": options.curves}
+    )
+    of_curves = Outputs(
+        "scores", sheet=options.curves, columns=_HEAD_OF_CURVES, sheet_flag="--curves"
+    )
     rows, notes = [], []
     for row in load(options.run):
         if not (row.is_last and row.gives_rates):
@@ -111,7 +125,15 @@ def run(words: Sequence[str]) -> None:
             notes.append(Note(f"{row.folder or row.run} is left out: {cause}.", "inconclusive"))
     if not rows:
         raise Refused("no run logged a whole game: give runs that trained for longer")
-    outputs.write(_document(rows, notes))
+
+    by_settings = _by_settings(rows)
+    for group_rows in by_settings:
+        _refuse_a_seed_twice_with_own_parts(group_rows)
+    named = list(zip(_names(by_settings), by_settings, strict=True))
+    curves = partial(_curves, named)
+    if options.curves:
+        of_curves.write_files(Document("", [], {}, [_HEAD_OF_CURVES, *_points(curves())]))
+    outputs.write(_document(named, notes, curves))
 
 
 def _settings(row: Measurement) -> dict[str, Any]:
@@ -160,14 +182,14 @@ def _game(rows: Sequence[Measurement], group: int) -> Game:
     )
 
 
-def _group(number: int, settings: dict[str, Any], games: Sequence[Game]) -> Group:
+def _group(number: int, name: str, settings: dict[str, Any], games: Sequence[Game]) -> Group:
     known = [game for game in games if game.human_normalised is not None]
     by_game = [np.array([run.human_normalised for run in game.runs]) for game in known]
     # A run that stops at a score ends with about that score, however well it learns.
     if not by_game or settings["target_return"] is not None:
-        return Group(number, settings)
+        return Group(number, name, settings)
     iqm = float(interquartile_mean(by_game))
-    return Group(number, settings, len(by_game), iqm, bootstrap_interval(by_game))
+    return Group(number, name, settings, len(by_game), iqm, bootstrap_interval(by_game))
 
 
 def _by_settings(rows: Sequence[Measurement]) -> list[list[Measurement]]:
@@ -177,33 +199,61 @@ def _by_settings(rows: Sequence[Measurement]) -> list[list[Measurement]]:
     return [groups[key] for key in order]
 
 
-def _document(rows: Sequence[Measurement], notes: list[Note]) -> Document:
+def _refuse_a_seed_twice_with_own_parts(rows: Sequence[Measurement]) -> None:
+    """We cannot see all that tells a caller's parts apart, such as a number in a closure."""
+    if not any(rows[0].experiment.get(name) for name in _OWN_PARTS):
+        return
+    for first, *others in grouped(rows, lambda row: (_env_id(row), _seed_of(row))).values():
+        if others:
+            raise Refused(
+                f"{first.folder} and {others[0].folder} both have seed {_seed_of(first)} and parts "
+                "of your own, so they may be two experiments: train each with its own --exp-name, "
+                "or leave one out"
+            )
+
+
+def _names(groups: Sequence[Sequence[Measurement]]) -> list[str]:
+    """Name each group by its --exp-name, and by how it differs from others of that name."""
+    all_settings = [_settings(rows[0]) for rows in groups]
+    names = []
+    for settings in all_settings:
+        exp_name = settings["exp_name"]
+        namesakes = [other for other in all_settings if other["exp_name"] == exp_name]
+        telling = {}
+        for name, value in settings.items():
+            if any(other.get(name) != value for other in namesakes):
+                telling[name] = value
+        words = _in_words(telling)
+        if exp_name != TrainingFlags.exp_name:
+            names.append(f"{exp_name} ({words})" if words else exp_name)
+        else:
+            names.append(words or exp_name)
+    return names
+
+
+def _document(named: Named, notes: list[Note], curves: Callable[[], Curves]) -> Document:
     games: list[Game] = []
     groups = []
-    curves: Curves = defaultdict(dict)
-    for number, group_rows in enumerate(_by_settings(rows), start=1):
-        group_games = []
-        for env_id, game_rows in sorted(grouped(group_rows, _env_id).items()):
-            group_games.append(_game(game_rows, number))
-            curves[env_id][f"group {number}"] = game_rows
-        groups.append(_group(number, _settings(group_rows[0]), group_games))
+    blocks: list[Block] = []
+    for number, (name, group_rows) in enumerate(named, start=1):
+        by_game = grouped(group_rows, _env_id)
+        group_games = [_game(by_game[env_id], number) for env_id in sorted(by_game)]
+        group = _group(number, name, _settings(group_rows[0]), group_games)
+        answer = _answer(group, group_games)
+        blocks.append(Text(f"{name}: {answer}" if len(named) > 1 else answer, "answer"))
+        groups.append(group)
         games += group_games
 
-    blocks: list[Block] = []
-    for group in groups:
-        answer = _answer(group, [game for game in games if game.group == group.group])
-        if len(groups) > 1:
-            answer = f"Group {group.group}: {answer}"
-        blocks.append(Text(answer, "answer"))
-    blocks.append(_table(games))
-    blocks.append(Facts([(f"Group {group.group}", _describe(group)) for group in groups]))
-    blocks += [*notes, *map(Note, _notes_on_repeated_seeds(games))]
+    blocks.append(_table(games, groups))
+    blocks.append(Facts([(group.name, _describe(group)) for group in groups]))
+    blocks += [*notes, *map(Note, _notes_on_repeated_seeds(games, groups))]
+    rows = [row for _, group_rows in named for row in group_rows]
     failed = sum(bool(row.failure) for row in rows)
     if failed and len(groups) > 1:
         text = f"{counted(failed, 'run')} did not succeed. A group without them may look too good."
         blocks.append(Note(text, "inconclusive"))
     text = f"A run's score is the mean of its last {LAST_GAMES} games, or of all if it has fewer."
-    blocks += [Note(text), Charts(partial(_charts, curves))]
+    blocks += [Note(text), Charts(lambda: _charts(curves()))]
 
     data = {
         "games": games,
@@ -222,23 +272,24 @@ def _title(rows: Sequence[Measurement]) -> str:
     return f"{where}: scores in {played}, {explanation.describe_dates(rows)}"
 
 
-def _notes_on_repeated_seeds(games: Sequence[Game]) -> Iterator[str]:
+def _notes_on_repeated_seeds(games: Sequence[Game], groups: Sequence[Group]) -> Iterator[str]:
     for game in games:
+        group = groups[game.group - 1]
         for run in game.runs:
             if len(run.folders) > 1:
                 yield (
-                    f"{len(run.folders)} runs of {game.env_id} in group {game.group} have seed "
+                    f"{len(run.folders)} runs of {game.env_id} in {group.name} have seed "
                     f"{run.seed}, and count once, by their mean."
                 )
 
 
 def _sheet_rows(games: Sequence[Game], groups: Sequence[Group]) -> Iterator[list[object]]:
     for game in games:
-        settings = _describe(groups[game.group - 1])
+        group = groups[game.group - 1]
         for run in game.runs:
             figures = [run.seed, run.mean, run.human_normalised, run.games, run.steps]
             folders = "; ".join(map(str, run.folders))
-            yield [game.env_id, *figures, game.group, settings, folders]
+            yield [game.env_id, *figures, game.group, _describe(group), folders, group.name]
 
 
 def _answer(group: Group, games: Sequence[Game]) -> str:
@@ -264,7 +315,7 @@ def _time_to(target: float, game: Game) -> str:
     return text
 
 
-def _table(games: Sequence[Game]) -> Table:
+def _table(games: Sequence[Game], groups: Sequence[Group]) -> Table:
     head = ["game", "group", "seeds", "mean", "std", "lowest", "highest", "of human", "games"]
     rows: list[list[object]] = []
     for game in sorted(games, key=lambda game: game.env_id):
@@ -272,22 +323,42 @@ def _table(games: Sequence[Game]) -> Table:
         scores = map(figure, [game.mean, game.std, min(means), max(means)])
         normalised = figure(game.human_normalised, ".3f")
         fewest_games = min(run.games for run in game.runs)
-        rows.append([game.env_id, game.group, len(game.seeds), *scores, normalised, fewest_games])
-    return Table([head, *rows])
+        name = groups[game.group - 1].name
+        rows.append([game.env_id, name, len(game.seeds), *scores, normalised, fewest_games])
+    return Table([head, *rows], left=2)
 
 
 def _describe(group: Group) -> str:
     """Describe the group's settings that are not the defaults."""
     defaults = default_values(group.settings["algorithm"]) | {"algorithm": "ppo", "world_size": 1}
     changed = {name: value for name, value in group.settings.items() if value != defaults.get(name)}
-    flags = [as_typed(name, value) for name, value in changed.items() if name not in _NOT_FLAGS]
-    others = [text.format(changed[name]) for name, text in _NOT_FLAGS.items() if name in changed]
-    return ", ".join([" ".join(flags), *others])
+    return _in_words(changed)
+
+
+def _in_words(settings: dict[str, Any]) -> str:
+    stated = {name: value for name, value in settings.items() if value is not None}
+    flags = [as_typed(name, value) for name, value in stated.items() if name not in _NOT_FLAGS]
+    others = [text.format(stated[name]) for name, text in _NOT_FLAGS.items() if name in stated]
+    return ", ".join(filter(None, [" ".join(flags), *others]))
+
+
+def _curves(named: Named) -> Curves:
+    curves = defaultdict(list)
+    for name, rows in named:
+        for env_id, game_rows in grouped(rows, _env_id).items():
+            curves[env_id].append(learning_curve(name, game_rows))
+    return dict(sorted(curves.items()))
+
+
+def _points(curves: Curves) -> Iterator[list[object]]:
+    for env_id, lines in curves.items():
+        for line in lines:
+            for step, *scores in zip(line.xs, line.ys, *line.band or (), strict=True):
+                yield [env_id, line.label, round(step), *map(float, scores)]
 
 
 def _charts(curves: Curves) -> Iterator[Chart]:
-    for env_id in sorted(curves):
-        lines = [learning_curve(label, rows) for label, rows in curves[env_id].items()]
+    for env_id, lines in curves.items():
         title = f"{env_id}: the mean over the seeds, and their range"
         yield Chart(title, "steps", f"mean of the last {LAST_GAMES} games", lines)
 

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tyro.conf import Positional
+
 from ppo_atari.config import Config, command_line
-from ppo_atari.config.config import EvalConfig, VoirOptions
+from ppo_atari.config.config import Playing, VoirOptions
 from ppo_atari.config.flags import override
 from ppo_atari.config.options import Options
-from ppo_atari.errors import RunFailed, advice_on_pythonpath
+from ppo_atari.errors import Refused, RunFailed, advice_on_pythonpath
 from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.launch.workloads import find_workload
 from ppo_atari.output.writing import save
@@ -61,13 +63,18 @@ def _move_to_the_callers_directory(launcher: LauncherInfo) -> None:
 
 def _train(config: Config, process: Process) -> None:
     from ppo_atari.training.folder import open_run
-    from ppo_atari.training.run import start_training
+    from ppo_atari.training.planning import planned
+    from ppo_atari.training.run import start_run
 
     with open_run(config, process.launcher) as folder:
         if folder.finished:
             say_that_it_is_finished(folder.finished, process.launcher)
             return
-        with start_training(folder, process) as training, Console(training) as console:
+        with (
+            planned(folder.config, process) as plan,
+            start_run(plan, folder) as training,
+            Console(training) as console,
+        ):
             for iteration in training:
                 console.show(iteration)
 
@@ -107,12 +114,32 @@ def run_prepare(words: Sequence[str]) -> None:
     print(printable(try_a_step(config, launcher)))
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(Playing):
+    """Play whole games with a saved policy, and print their unclipped scores."""
+
+    checkpoint: Positional[Path]
+    """A model.pt, a checkpoint.pt, or the output folder that holds them."""
+    json: bool = False
+    """Print JSON."""
+    save: Path | None = None
+    """Also write that JSON to this new file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.save:
+            if self.save.exists() or self.save == self.video:
+                raise Refused(f"--save {self.save} is taken already: give another name")
+            check_writable(self.save, "--save")
+
+
 def run_eval(words: Sequence[str]) -> None:
-    options = command_line.parse(EvalConfig, words, "ppo-atari eval")
+    options = command_line.parse(EvalOptions, words, "ppo-atari eval")
     with stop_on_signals() as stop:
         from ppo_atari.training.evaluation import evaluate
+        from ppo_atari.training.policy import load_policy
 
-        played = evaluate(options, None, None, stop.check)
+        played = evaluate(load_policy(options.checkpoint, None), options, None, stop.check)
     content = played.as_json() | {"checkpoint": str(options.checkpoint)}
     if options.save:
         save(options.save, "--save", json_bytes(content))

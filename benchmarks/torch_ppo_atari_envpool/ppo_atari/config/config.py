@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from tyro.conf import Positional
-
 from ppo_atari.config.flags import UNROLLS_PER_STEP, CountOrZero, TrainingFlags, flags_lacked_by
 from ppo_atari.config.options import Count, EpisodeSteps, Options, Seed
 from ppo_atari.errors import Refused
@@ -209,20 +207,11 @@ class ResolvedConfig(RunConfig):
         """Return the number of samples in one rank's rollout."""
         return self.num_envs * self.num_steps
 
-    def learning_rate_at(self, iteration: int) -> float:
-        """Return the learning rate of an iteration. Iterations count from 1."""
-        if not self.anneal_lr:
-            return self.learning_rate
-        fraction_left = 1 - (iteration - 1) / self.num_iterations
-        return self.learning_rate * fraction_left
-
 
 @dataclass(frozen=True)
-class EvalConfig(Options):
-    """Play whole games with a saved policy, and print their unclipped scores."""
+class Playing(Options):
+    """How a policy is evaluated."""
 
-    checkpoint: Positional[Path]
-    """A model.pt, a checkpoint.pt, or the output folder that holds them."""
     episodes: Annotated[int, Range(1, 10**6)] = 20
     """Whole games to play."""
     seed: Seed = 1
@@ -235,18 +224,10 @@ class EvalConfig(Options):
     """cpu, cuda, cuda:1 and so on. Left out: torch's accelerator, else the CPU."""
     video: Path | None = None
     """Record one of the games in this .mp4 file. Needs the video extra."""
-    json: bool = False
-    """Print JSON."""
-    save: Path | None = None
-    """Also write that JSON to this new file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         RunConfig(device=self.device)  # It refuses a bad name.
-        if self.save:
-            if self.save.exists() or self.save == self.video:
-                raise Refused(f"--save {self.save} is taken already: give another name")
-            check_writable(self.save, "--save")
         if self.video:
             extras.require("video", "--video")
             if self.video.suffix != ".mp4":

@@ -162,6 +162,8 @@ class TrainingFlags(Options):
     """Stop once the mean score of the last 20 whole games reaches this."""
 
     # Learning
+    init_from: Experiment[Path | None] = None
+    """Start from the weights in this model, checkpoint or output folder, with a fresh optimiser."""
 
     learning_rate: Experiment[Positive] = 2.5e-4
     """The optimiser's step size."""

@@ -51,6 +51,7 @@ class Config(Options):
     max_seconds: float | None = None
     target_return: float | None = None
 
+    init_from: Path | None = None
     learning_rate: float | None = None
     anneal_lr: bool | None = None
     gamma: float | None = None

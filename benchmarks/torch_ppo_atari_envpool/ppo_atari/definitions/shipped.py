@@ -3,14 +3,14 @@
 from functools import cache
 
 from ppo_atari.definitions.patches import as_imported, find_patches
-from ppo_atari.definitions.source import Name, Source, find_source
+from ppo_atari.definitions.source import Name, Source, digest_of_class, find_source
 
 # A digest vouches that the hand-written code in engines/fast/ computes what the definition does,
 # and that the named workloads do their published work. tests/engines/test_shipped.py has the
 # comparisons, and gives the new digest after a change.
 DIGESTS = {
-    "Ppo": "f75b93e02e6d",
-    "Impala": "2b1c94b19aa0",
+    "Ppo": "0232442a5bd1",
+    "Impala": "b7069fb6662a",
     "Adam": "4e1e1b722b22",
     "RmsProp": "22951de4260f",
     "NatureCnn": "9fb5c2713be4",
@@ -67,15 +67,15 @@ def is_shipped(used: object) -> bool:
 
 def describe_edit(definition: str, used: object) -> str | None:
     """Say how the class that a run uses differs from a shipped definition, if it does."""
-    source_edit = _describe_source_edit(definition)
-    if source_edit:
-        return source_edit
+    edits = [_describe_source_edit(definition)]
     if used is not as_imported(_ROOTS[definition][0]):
-        return f"{definition} replaced by {getattr(used, '__name__', type(used).__name__)}"
+        name = getattr(used, "__name__", type(used).__name__)
+        digest = f" ({digest_of_class(used)})" if isinstance(used, type) else ""
+        edits.append(f"{definition} replaced by {name}{digest}")
     patches = find_patches(source_of(definition).names)
     if patches:
-        return f"{definition} patched at {' and '.join(patches)}"
-    return None
+        edits.append(f"{definition} patched at {' and '.join(patches)}")
+    return ", ".join(filter(None, edits)) or None
 
 
 def source_edits(algorithm: str, network: str) -> list[str]:

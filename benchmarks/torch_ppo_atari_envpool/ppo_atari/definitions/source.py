@@ -1,16 +1,20 @@
 """The source of a definition, with that of every helper and constant that it uses.
 
-The files are parsed, and never run. Comments, docstrings, type annotations and layout are left out,
+Our files are parsed, and never run. Comments, docstrings, type annotations and layout are left out,
 so only a change to the code itself changes a digest.
 """
 
 import ast
 import hashlib
+import inspect
+import re
+import sys
+import textwrap
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 DEFINING_PACKAGES = ("ppo_atari.algorithms.", "ppo_atari.networks.")
 _IMPORT_ROOT = Path(__file__).parents[2]
@@ -59,6 +63,42 @@ def find_source(roots: Iterable[Name], left_out: Collection[Name]) -> Source:
     text = repr(sorted(outlines.items()))
     digest = hashlib.sha256(text.encode()).hexdigest()[:12]
     return Source(digest, frozenset(visited))
+
+
+def digest_of_class(own: type) -> str:
+    """Return a digest of the methods and the settings of a caller's class, and of its bases.
+
+    It goes by each method, since a notebook keeps the source of functions, and not of classes.
+    """
+    outlines = []
+    for base in own.__mro__:
+        if base.__module__.partition(".")[0] in ("ppo_atari", *sys.stdlib_module_names):
+            continue
+        for name, member in sorted(vars(base).items()):
+            if inspect.isroutine(member):
+                outlines.append((name, _outline_of_function(inspect.unwrap(member))))
+            elif not name.startswith(("__", "_abc_")):
+                outlines.append((name, _outline_of_setting(member)))
+    return hashlib.sha256(repr(outlines).encode()).hexdigest()[:12]
+
+
+def _outline_of_function(function: Any) -> str:
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, TypeError, SyntaxError):  # It was typed at a prompt, or made by `exec`.
+        code = getattr(function, "__code__", None)
+        return repr(
+            code and [code.co_code, code.co_names, *map(_outline_of_setting, code.co_consts)]
+        )
+    _remove_documentation(tree)
+    return _outline(tree)
+
+
+def _outline_of_setting(value: object) -> str:
+    """Describe a number, or an object such as an optimiser, without any address in memory."""
+    is_ours = type(value).__module__.startswith(DEFINING_PACKAGES)
+    text = repr(vars(value)) if is_ours else repr(value)
+    return re.sub(r" at 0x[^>]*", "", f"{type(value).__name__} {text}")
 
 
 @cache

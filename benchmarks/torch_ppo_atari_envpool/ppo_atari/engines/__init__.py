@@ -2,8 +2,9 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
-from ppo_atari.algorithms import ALGORITHMS
+from ppo_atari.algorithms.base import Algorithm
 from ppo_atari.config import ResolvedConfig
 from ppo_atari.config.flags import Needs, flags_marked
 from ppo_atari.config.options import flag
@@ -23,11 +24,11 @@ def build_engine(spec: EngineSpec) -> Engine:
     return ENGINES[spec.config.engine](spec)
 
 
-def choose_engine(config: ResolvedConfig, spaces: Spaces) -> ResolvedConfig:
-    """Return the config, with the reference engine if the fast one cannot train its algorithm."""
+def choose_engine(algorithm: Algorithm[Any], spaces: Spaces) -> ResolvedConfig:
+    """Return the algorithm's flags, with the reference engine if the fast one cannot train it."""
+    config = algorithm.config
     if config.engine != "fast":
         return config
-    algorithm = ALGORITHMS[config.algorithm](config)
     obstacle = find_obstacle(algorithm, spaces.actions)
     if obstacle is None:
         return config

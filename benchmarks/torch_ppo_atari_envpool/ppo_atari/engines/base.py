@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ppo_atari.algorithms import ALGORITHMS
+from ppo_atari.algorithms import AlgorithmFactory, make_algorithm
 from ppo_atari.algorithms.base import Algorithm, Losses, Targets, Trajectory
 from ppo_atari.algorithms.optimisers import OptimiserState
 from ppo_atari.config import ResolvedConfig, RunConfig
@@ -41,6 +41,7 @@ class EngineSpec:
     ranks: Ranks = field(default_factory=Ranks)
     network: Architecture | None = None
     """If it is None, the engine trains the network that the flags name."""
+    own_algorithm: AlgorithmFactory | None = None
     has_spare_cpus: bool = False
     """Whether the process may run on more CPUs than its budget, as it may under a quota."""
     uses_graphs: bool = False
@@ -56,7 +57,7 @@ class EngineSpec:
 
     @cached_property
     def algorithm(self) -> Algorithm[Any]:
-        return ALGORITHMS[self.config.algorithm](self.config)
+        return make_algorithm(self.config, self.own_algorithm)
 
 
 @dataclass(frozen=True)

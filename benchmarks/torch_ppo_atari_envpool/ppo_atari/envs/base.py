@@ -125,6 +125,10 @@ class EnvFactory(ABC):
         """Return the text by which a run tells a caller's own envs from others."""
         return None
 
+    def describe_arguments(self) -> str | None:
+        """Return the keyword arguments with which a caller made the envs, as far as they show."""
+        return None
+
     def could_be(self, description: str | None) -> bool:
         """Return False if a run that stored this description had other envs."""
         return True

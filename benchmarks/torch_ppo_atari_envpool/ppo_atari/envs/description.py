@@ -28,12 +28,15 @@ AnyVectorEnv = VectorEnv[Any, Any, Any]
 ALE_CLASS = "AtariVectorEnv"
 _UNDER = " under "
 # These change neither what is learned nor a score.
-_ONLOOKERS = ("RecordVideo", "HumanRendering")
+_WRAPPERS_THAT_ONLY_WATCH = ("RecordVideo", "HumanRendering")
 # Of envpool's settings, these change how it runs, and not the game.
 _HOW_ENVPOOL_RUNS = (
     *("num_envs", "batch_size", "num_threads", "thread_affinity_offset"),
     *("base_path", "seed", "env_seed", "gym_reset_return_info"),
 )
+
+# Nor do these arguments of Gymnasium's `make` and `make_vec`.
+_HOW_GYMNASIUM_RUNS = ("render_mode", "vectorization_mode", "vector_kwargs", "wrappers")
 
 # Each named group is a fact about the game. The first pattern that fits a description applies.
 _GAME_PATTERNS = (
@@ -49,10 +52,28 @@ def describe_envs(env: AnyVectorEnv, as_frames: Callable[[Any], Frames]) -> str:
     """Return the envs' description. This resets ale-py's."""
     description = _describe_unwrapped(env, as_frames)
     class_names = [type(wrapper).__name__ for wrapper in reversed(_vector_wrappers(env))]
-    wrappers = [name for name in class_names if name not in _ONLOOKERS]
+    wrappers = [name for name in class_names if name not in _WRAPPERS_THAT_ONLY_WATCH]
     if not wrappers:
         wrappers = ["no vector wrapper"]
     return _UNDER.join([description, *wrappers])
+
+
+def describe_arguments(env: AnyVectorEnv) -> str:
+    """Return the keyword arguments of the envs' spec, as in "reward=10".
+
+    Anything but a number may be a secret, so only its digest is given.
+    """
+    unwrapped = env.unwrapped
+    spec = unwrapped.call("spec")[0] if hasattr(unwrapped, "call") else unwrapped.spec
+    arguments = []
+    for name, value in sorted((getattr(spec, "kwargs", None) or {}).items()):
+        if name in (*_HOW_ENVPOOL_RUNS, *_HOW_GYMNASIUM_RUNS):
+            continue
+        if value is not None and not isinstance(value, int | float):
+            without_addresses = re.sub(r" at 0x\w+", "", repr(value))
+            value = f"<{zlib.crc32(without_addresses.encode()):08x}>"
+        arguments.append(f"{name}={value}")
+    return " ".join(arguments)
 
 
 def describe_atari_game(env_id: str) -> str:
@@ -67,7 +88,7 @@ def could_be_the_same_envs(stored: str, present: str, unwrapped_class: str) -> b
     # Version 0.1.0 named no vector wrapper, and gave every other class a first frame's digest.
     if unwrapped_class != ALE_CLASS and re.fullmatch(rf"{unwrapped_class} [0-9a-f]{{8}}", stored):
         return True
-    return _without_onlookers(stored) == present.partition(_UNDER)[0]
+    return _without_watchers(stored) == present.partition(_UNDER)[0]
 
 
 def could_be_the_same_game(stored: str, present: str) -> bool:
@@ -91,7 +112,7 @@ def _describe_unwrapped(env: AnyVectorEnv, as_frames: Callable[[Any], Frames]) -
     unwrapped = env.unwrapped
     name = type(unwrapped).__name__
     if hasattr(unwrapped, "call"):
-        return _without_onlookers(str(unwrapped.call("__str__")[0]))
+        return _without_watchers(str(unwrapped.call("__str__")[0]))
     settings = envpool_atari_settings(env)
     if settings is not None:
         for setting in _HOW_ENVPOOL_RUNS:
@@ -115,8 +136,8 @@ def _vector_wrappers(env: AnyVectorEnv) -> list[VectorWrapper]:
     return wrappers
 
 
-def _without_onlookers(description: str) -> str:
-    for name in _ONLOOKERS:
+def _without_watchers(description: str) -> str:
+    for name in _WRAPPERS_THAT_ONLY_WATCH:
         if f"<{name}<" in description:
             description = description.replace(f"<{name}<", "<", 1).removesuffix(">")
     return description

@@ -15,6 +15,7 @@ from ppo_atari.envs.clipping import check_ale_clipping
 from ppo_atari.envs.description import (
     AnyVectorEnv,
     could_be_the_same_envs,
+    describe_arguments,
     describe_envs,
     envpool_atari_settings,
 )
@@ -46,6 +47,9 @@ class VectorEnvFactory(EnvFactory):
 
     def describe(self) -> str:
         return self._description
+
+    def describe_arguments(self) -> str:
+        return describe_arguments(self._env)
 
     def could_be(self, description: str | None) -> bool:
         if description is None:

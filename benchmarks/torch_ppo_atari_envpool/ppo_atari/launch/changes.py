@@ -18,6 +18,7 @@ from ppo_atari.launch.protocol import LauncherInfo, by_flag
 from ppo_atari.results import facts
 from ppo_atari.results.facts import Exemption
 from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.util.records import to_json
 
 
 def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
@@ -38,7 +39,7 @@ def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
     changes = {}
     for name in _flags_that_define(original):
         if original[name] != running[name]:
-            changes[name] = [original[name], running[name]]
+            changes[name] = to_json([original[name], running[name]])
     edits = source_edits(running["algorithm"], running["network"])
     return changes | as_workload_changes(edits)
 

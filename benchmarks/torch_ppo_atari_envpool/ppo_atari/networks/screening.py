@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ppo_atari.errors import Refused
 from ppo_atari.networks.base import Architecture, trainable, weights_of
@@ -101,7 +102,15 @@ def _check_steady(network: nn.Module, frames: Tensor, outputs: Tensor) -> None:
     """The rollout, the minibatches and the workers' pieces are batches of different sizes."""
     actions = outputs.shape[1] - 1
     weights_before = weights_of(network)
+    tensors_before = _kept_tensors(network)
     if not torch.equal(_outputs(network, frames, actions), outputs):
+        for name, tensors in _kept_tensors(network).items():
+            if tensors != tensors_before.get(name):
+                raise _refusal(
+                    network,
+                    f"keeps a state in {name!r} from one call to the next: a recurrent policy "
+                    "cannot be trained, so make its outputs depend on its frames alone",
+                )
         raise _unsteady(network, "chance")
     for rows in (slice(1, None), slice(0, 1)):
         if not _is_close(_outputs(network, frames[rows], actions), outputs[rows]):
@@ -109,6 +118,19 @@ def _check_steady(network: nn.Module, frames: Tensor, outputs: Tensor) -> None:
         for name, weight in network.state_dict().items():
             if not torch.equal(weight, weights_before[name]):  # It keeps running statistics.
                 raise _unsteady(network, "the batch")
+
+
+def _kept_tensors(network: nn.Module) -> dict[str, list[object]]:
+    """Return the values in the tensors that the modules hold, apart from weights and statistics."""
+    kept: dict[str, list[object]] = {}
+    for path, module in network.named_modules():
+        if isinstance(module, _UNSTEADY_LAYERS):
+            continue
+        attributes = {name: value for name, value in vars(module).items() if name != "_parameters"}
+        for name, value in (attributes.pop("_buffers") | attributes).items():
+            tensors = [leaf for leaf in tree_leaves(value) if type(leaf) is Tensor]
+            kept[f"{path}.{name}".lstrip(".")] = [tensor.tolist() for tensor in tensors]
+    return kept
 
 
 def _unsteady(network: nn.Module, cause: str) -> Refused:

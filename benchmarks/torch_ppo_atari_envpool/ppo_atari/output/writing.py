@@ -22,8 +22,6 @@ from ppo_atari.output.document import (
 from ppo_atari.util.folders import check_writable, make_folder
 from ppo_atari.util.writing import write_whole, writing
 
-_SUFFIXES = {"--html": (".html", ".htm"), "--csv": (".csv",)}
-
 
 class Outputs:
     def __init__(
@@ -34,12 +32,13 @@ class Outputs:
         sheet: Path | None = None,
         columns: Sequence[str] = (),
         others: Mapping[str, Path | None] | None = None,
+        sheet_flag: str = "--csv",
     ) -> None:
         """`columns` head this command's spreadsheets. `others` are its other files, by flag."""
-        self._command, self._columns = command, columns
+        self._command, self._columns, self._sheet_flag = command, columns, sheet_flag
         self._json, self._html, self._sheet = json, html, sheet
         flags_by_file: dict[str, str] = {}
-        for flag, path in {"--html": html, "--csv": sheet, **(others or {})}.items():
+        for flag, path in {"--html": html, sheet_flag: sheet, **(others or {})}.items():
             first = flags_by_file.setdefault(os.path.realpath(path), flag) if path else flag
             if first != flag:
                 raise Refused(f"{first} and {flag} each need a file of their own")
@@ -48,22 +47,22 @@ class Outputs:
     def write(self, document: Document) -> None:
         """Write the files first, since a closed pipe ends the program. Print even if they fail."""
         try:
-            self._write_files(document)
+            self.write_files(document)
         finally:
             width = shutil.get_terminal_size().columns
             print(as_json(document) if self._json else as_text(document, width))
 
-    def _write_files(self, document: Document) -> None:
+    def write_files(self, document: Document) -> None:
         self._check_files()  # Hours may have passed, in which someone typed into the sheet.
         if self._html:
             from ppo_atari.output.page import as_page
 
             save(self._html, "--html", as_page(document, self._command).encode())
         if self._sheet:
-            save(self._sheet, "--csv", as_csv(document).encode())
+            save(self._sheet, self._sheet_flag, as_csv(document).encode())
 
     def _check_files(self) -> None:
-        for flag, path in (("--html", self._html), ("--csv", self._sheet)):
+        for flag, path in (("--html", self._html), (self._sheet_flag, self._sheet)):
             if not path:
                 continue
             check_writable(path, flag)
@@ -77,9 +76,9 @@ class Outputs:
         if not path.is_file():
             return False
         if not path.stat().st_size:  # As mktemp leaves it.
-            return path.suffix in _SUFFIXES[flag]
+            return path.suffix in ((".html", ".htm") if flag == "--html" else (".csv",))
         with path.open(errors="replace", newline="") as file:
-            if flag == "--csv":
+            if flag == self._sheet_flag:
                 return self._is_our_sheet(file)
             start = file.read(1000)
         makers = re.findall(r'name="generator" content="ppo-atari (\w+)"', start)

@@ -117,8 +117,8 @@ def _stopped_at(run: StoredResult) -> int | None:
 
 
 def _lengthened_from(run: StoredResult) -> str | None:
-    """A lengthened run had another schedule of learning rates, if that was annealed."""
-    lengths = run.earlier_lengths if run.config.get("anneal_lr") else []
+    """A lengthened run had another schedule of learning rates, unless the rate was constant."""
+    lengths = run.earlier_lengths if run.config.get("anneal_lr") or run.edits else []
     return " and ".join(f"{steps:,}" for steps in lengths) or None
 
 
@@ -133,6 +133,7 @@ _FLAG_OPTIONS: dict[str, dict[str, Any]] = {
     "num_minibatches": {"exemption": Exemption.FOLLOWS_THE_CPUS},
     "envs_per_cpu": {"exemption": Exemption.SETS_A_COUNT},
     "minibatch_size": {"exemption": Exemption.SETS_A_COUNT},
+    "init_from": {"read": attrgetter("initial_weights")},
     "seed": {"exemption": Exemption.SEED},
     "total_timesteps": {"exemption": Exemption.LENGTH},
     "num_iterations": {"exemption": Exemption.LENGTH | Exemption.SETS_A_COUNT},
@@ -161,6 +162,12 @@ _LIST = (
     Fact("definitions", Role.WORK, attrgetter("edits")),
     # The experiment
     Fact("own_envs", Role.EXPERIMENT, attrgetter("own_envs"), "the envs"),
+    Fact(
+        "env_arguments",
+        Role.EXPERIMENT,
+        lambda run: run.env_arguments or None,
+        "the envs' arguments",
+    ),
     Fact("own_network", Role.EXPERIMENT, attrgetter("own_network"), "the network"),
     Fact("stopped_at", Role.EXPERIMENT, _stopped_at, exemption=Exemption.LENGTH),
     Fact("lengthened_from", Role.EXPERIMENT, _lengthened_from, exemption=Exemption.LENGTH),

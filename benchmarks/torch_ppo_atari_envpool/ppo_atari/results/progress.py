@@ -1,10 +1,16 @@
 """What a run logs as it goes: its iterations, its games and its running totals."""
 
 import statistics
-from dataclasses import dataclass, field
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Annotated, Any
 
+from ppo_atari.errors import Refused
 from ppo_atari.util.records import stored_as, to_json
+
+if TYPE_CHECKING:
+    from torch import nn
 
 PHASES = ("emulation", "inference", "transfer", "update", "communication", "other")
 RECENT_GAMES = 20
@@ -58,9 +64,28 @@ class Iteration:
     def steps_per_second(self) -> float:
         return self.steps / self.seconds
 
+    def policy(self) -> "nn.Module":
+        """Return a copy of the present network, on the CPU. Call this inside `on_iteration`."""
+        copy_policy = vars(self).get("_copy_policy")
+        if copy_policy is None:
+            raise Refused(
+                f"the weights of iteration {self.iteration} are gone: call policy() inside "
+                "on_iteration, and keep what it returns"
+            )
+        return copy_policy()
+
+    @contextmanager
+    def lending(self, copy_policy: Callable[[], "nn.Module"]) -> Iterator[None]:
+        """Make `policy` work inside this context. Afterwards the iteration is plain data again."""
+        vars(self)["_copy_policy"] = copy_policy
+        try:
+            yield
+        finally:
+            del vars(self)["_copy_policy"]
+
     def as_json(self) -> dict[str, Any]:
         """Return the line of iterations.jsonl. The games have a log of their own."""
-        values = dict(vars(self))
+        values = {declared.name: getattr(self, declared.name) for declared in fields(self)}
         del values["episodes"]
         del values["losses"]
         return values | self.losses

@@ -205,6 +205,10 @@ class Outcome:
     own_envs: str | None = None
     own_network: str | None = None
     """This and `own_envs` describe what a caller passed in, so that a resume can compare it."""
+    env_arguments: str | None = None
+    """The keyword arguments with which those envs were made. None if they were not recorded."""
+    initial_weights: str | None = None
+    """A digest of the weights that --init-from loaded."""
     workload_changes: dict[str, list[Any]] = field(default_factory=dict)
     """For each flag that was changed: the named workload's value, and the value that ran."""
     variables: dict[str, str | None] | None = None
@@ -291,6 +295,8 @@ class Result:
     own_envs: str | None = None
     own_network: str | None = None
     variables: dict[str, str | None] | None = None
+    env_arguments: str | None = None
+    initial_weights: str | None = None
 
     def as_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)

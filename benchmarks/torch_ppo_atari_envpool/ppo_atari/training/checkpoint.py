@@ -12,8 +12,7 @@ import torch
 from pydantic import InstanceOf
 from torch import Tensor, nn
 
-from ppo_atari.algorithms import ALGORITHMS
-from ppo_atari.algorithms.optimisers import OptimiserState
+from ppo_atari.algorithms.optimisers import Optimiser, OptimiserState
 from ppo_atari.config import RunConfig
 from ppo_atari.engines.base import EngineState
 from ppo_atari.envs.base import Spaces
@@ -22,7 +21,7 @@ from ppo_atari.networks import NETWORKS, find_architecture
 from ppo_atari.networks.base import Architecture, NetworkFactory, Weights, trainable
 from ppo_atari.results.progress import RunCounters
 from ppo_atari.util.reading import check_version, opened
-from ppo_atari.util.records import parsed, stored_as, to_json
+from ppo_atari.util.records import keys_of, parsed, stored_as, to_json
 
 FORMAT = "ppo_atari"
 VERSION = 1
@@ -104,6 +103,9 @@ def checkpoint_bytes(checkpoint: Checkpoint) -> memoryview:
 def load_model(path: Path) -> Model:
     """Load the model from a model file or a checkpoint."""
     content = _load(path)
+    # Only the network matters here, and the algorithm may be one that another checkout has added.
+    flags = parsed(content.get("config"), dict, path, "'config'")
+    content["config"] = {name: value for name, value in flags.items() if name != "algorithm"}
     model = _model(content, path)
     is_checkpoint = "tally" in content
     if not is_checkpoint:
@@ -117,9 +119,12 @@ def load_checkpoint(path: Path) -> Checkpoint:
     model = _model(content, path)
     progress = parsed(content, _StoredProgress, path)
     tensors = {}
-    for name in ALGORITHMS[model.config.algorithm].optimiser.state_names:
-        tensors[name] = parsed(content.get(name), _Tensors, path, repr(name))
-        _check_finite(tensors[name], path)
+    # The optimiser names its own state, so that is whatever else the file has for each weight.
+    known = {*keys_of(_StoredModel).values(), *keys_of(_StoredProgress).values()}
+    for name, value in content.items():
+        if name not in known and isinstance(value, dict):
+            tensors[name] = parsed(value, _Tensors, path, repr(name))
+            _check_finite(tensors[name], path)
     engine = EngineState(model.weights, OptimiserState(tensors, progress.optimizer_steps))
     return Checkpoint(
         model.config,
@@ -189,12 +194,24 @@ def _model(content: dict[str, Any], path: Path) -> Model:
     return model
 
 
-def check_state_fits(state: EngineState, architecture: Architecture, path: object) -> None:
-    """Refuse a checkpoint whose weights or optimiser state are not for this network."""
+def check_state_fits(
+    state: EngineState, architecture: Architecture, optimiser: Optimiser, path: object
+) -> None:
+    """Refuse a checkpoint whose weights or optimiser state are not for this run."""
     network = architecture.skeleton()
     _check_shapes(state.weights, network.state_dict(), architecture, path)
-    for tensors in state.optimiser.tensors.values():
-        _check_shapes(tensors, trainable(network), architecture, path)
+    for name in optimiser.state_names:
+        if name not in state.optimiser.tensors:
+            raise Refused(f"{path} is damaged, or is for another optimiser: {name!r} is missing")
+        _check_shapes(state.optimiser.tensors[name], trainable(network), architecture, path)
+
+
+def first_misfit(stored: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
+    """Return the name of a tensor that is missing, surplus, or of another shape or type."""
+    for name in [*expected, *stored]:
+        if _shape_and_type(stored.get(name)) != _shape_and_type(expected.get(name)):
+            return name
+    return None
 
 
 def _check_shapes(
@@ -203,10 +220,10 @@ def _check_shapes(
     architecture: Architecture,
     path: object,
 ) -> None:
-    for name in [*expected, *stored]:
-        if _shape_and_type(stored.get(name)) != _shape_and_type(expected.get(name)):
-            cause = "is damaged" if architecture.is_shipped else "is for another network"
-            raise Refused(f"{path} {cause}: its tensors don't fit the network, first at {name!r}")
+    name = first_misfit(stored, expected)
+    if name:
+        cause = "is damaged" if architecture.is_shipped else "is for another network"
+        raise Refused(f"{path} {cause}: its tensors don't fit the network, first at {name!r}")
 
 
 def _shape_and_type(tensor: Tensor | None) -> tuple[torch.Size, torch.dtype] | None:

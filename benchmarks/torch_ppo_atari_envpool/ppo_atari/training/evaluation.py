@@ -1,10 +1,8 @@
-"""Whole games with a saved policy."""
+"""Whole games with a policy."""
 
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import copy
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,56 +10,57 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ppo_atari.config import RunConfig
-from ppo_atari.config.config import CUSTOM_ENVS, FRAMES_PER_STEP, EvalConfig
+from ppo_atari.config.config import CUSTOM_ENVS, Playing
 from ppo_atari.config.flags import PROTOCOL
-from ppo_atari.envs.atari import AtariFactory, AtariPool, find_envs
+from ppo_atari.envs.atari import AtariFactory, find_envs
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Frames, Pool
 from ppo_atari.envs.description import ALE_CLASS, could_be_the_same_game, describe_atari_game
-from ppo_atari.errors import Refused, RunFailed
+from ppo_atari.errors import Refused
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.launch.protocol import LauncherInfo
-from ppo_atari.networks.base import Architecture, NetworkFactory, forward
+from ppo_atari.networks.base import forward
 from ppo_atari.results.evaluation import Evaluation
-from ppo_atari.results.output_folder import read_result
-from ppo_atari.results.records import CHECKPOINT_FILE, MODEL_FILE, RESULT_FILE, StoredResult
 from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.stopping import Check
 from ppo_atari.runtime.torch_settings import torch_settings
-from ppo_atari.training.checkpoint import Model, load_model
+from ppo_atari.training.checkpoint import Model
 from ppo_atari.training.loop import Seeds
-from ppo_atari.util import extras
-from ppo_atari.util.writing import write_whole
+from ppo_atari.training.policy import Origin, origin_of
+from ppo_atari.training.video import check_encoder, save_video, video_recorder
 
 MOST_ENVS = 16
-_CONSOLE_FRAMES_PER_SECOND = 60
 
-Policy = Callable[[Frames], NDArray[np.int64]]
+Chooser = Callable[[Frames], NDArray[np.int64]]
+"""Gives an action for each frame."""
 
 
 def evaluate(
-    options: EvalConfig, custom: EnvFactory | None, network: NetworkFactory | None, check: Check
+    policy: nn.Module, options: Playing, custom: EnvFactory | None, check: Check
 ) -> Evaluation:
-    """Play whole games with a saved policy, under the protocol that it was trained with."""
-    file, model = _most_trained(options.checkpoint)
-    protocol = {name: getattr(model.config, name) for name in PROTOCOL}
+    """Play whole games with a policy, under the protocol that it was trained with."""
+    origin = origin_of(policy)
+    protocol = {name: getattr(origin.config, name) for name in PROTOCOL}
     config = RunConfig(
-        env_id=model.config.env_id,
-        max_episode_steps=options.max_episode_steps or model.config.max_episode_steps,
-        precision=model.config.precision,
-        device=options.device,
+        env_id=origin.config.env_id,
+        max_episode_steps=options.max_episode_steps or origin.config.max_episode_steps,
+        precision=origin.config.precision,
+        device=options.device or origin.device,
         **protocol,
     )
     config, envs = find_envs(config, custom)
-    if envs.spaces != model.spaces:
-        raise Refused(f"the checkpoint is for {model.spaces}, and the envs have {envs.spaces}")
-    _check_same_game(envs, model, file)
+    if envs.spaces != origin.spaces:
+        raise Refused(f"the checkpoint is for {origin.spaces}, and the envs have {envs.spaces}")
+    _check_same_game(envs, origin)
+    if options.video:
+        check_encoder("--video")
 
     device = devices.choose(config, LauncherInfo())
-    cpus = find_budget().count
+    cpus = origin.cpus or find_budget().count
     with torch_settings(config, device, 1):
-        module = _trained_network(model, network, file)
-        policy = _policy(module, config, device, options.seed, options.greedy, check)
-        games = _play_all_games(envs, policy, options, config.max_episode_steps, cpus)
+        choose = _chooser(
+            copy.deepcopy(policy), config, device, options.seed, options.greedy, check
+        )
+        games = _play_all_games(envs, choose, options, config.max_episode_steps, cpus)
 
     settings = {name: getattr(config, name) for name in (*PROTOCOL, "max_episode_steps")}
     settings |= {"seed": options.seed, "greedy": options.greedy}
@@ -71,13 +70,13 @@ def evaluate(
         lengths=[game.length for game in games],
         truncated=sum(game.truncated for game in games),
         settings=settings,
-        file=str(file),
-        steps=model.steps,
+        file=str(origin.file) if origin.file else None,
+        steps=origin.steps,
     )
 
 
 def _play_all_games(
-    envs: EnvFactory, policy: Policy, options: EvalConfig, most_steps: int, cpus: int
+    envs: EnvFactory, choose: Chooser, options: Playing, most_steps: int, cpus: int
 ) -> list[FinishedGame]:
     env_count = envs.fixed_count or min(options.episodes, MOST_ENVS)
     # Each env plays a number of games that is fixed beforehand. Taking the first games to end
@@ -89,69 +88,34 @@ def _play_all_games(
         pool = envs.open(slice(0, env_count), seeds, min(cpus, env_count))
         save = None
         if options.video and not games:
-            save = partial(_save_video, options.video)
-        with _video_recorder(save, pool) as record:
-            games += _play(pool, policy, quotas, most_steps, record)
+            save = partial(save_video, options.video)
+        with video_recorder(save, pool) as record:
+            games += _play(pool, choose, quotas, most_steps, record)
     return games
 
 
-def load_policy(path: Path, custom: NetworkFactory | None) -> nn.Module:
-    with torch_settings(RunConfig(), torch.device("cpu"), torch.get_num_threads()):
-        file, model = _most_trained(path)
-        return _trained_network(model, custom, file).eval()
-
-
-def _check_same_game(envs: EnvFactory, model: Model, file: Path) -> None:
+def _check_same_game(envs: EnvFactory, origin: Origin) -> None:
     """Refuse another game than was trained on. Wrappers, such as reward clipping, may differ."""
     present = envs.describe()
     if present is None:  # Our own envs were made from the model's flags.
         return
-    if model.config.env_id.startswith(CUSTOM_ENVS):
-        result = _result_beside(file)
-        stored = result.own_envs if result else None
-        trained_on = stored
+    if origin.config.env_id.startswith(CUSTOM_ENVS):
+        trained_on = stored = origin.own_envs
     else:
-        trained_on = model.config.env_id
+        trained_on = origin.config.env_id
         stored = describe_atari_game(trained_on)
     if not stored or could_be_the_same_game(stored, present):
         return
-    mismatch = f"{file} was trained on {trained_on}, and envs is {present}"
+    mismatch = f"{origin.file or 'the policy'} was trained on {trained_on}, and envs is {present}"
     if stored.startswith(ALE_CLASS):
         raise Refused(
             f"{mismatch}. Their first frames differ, so envs is another game, or has other "
             "settings that change the first frame, such as noop_max or use_fire_reset: make envs "
-            f"as in training, or copy {file.name} to a new folder and evaluate that"
+            "as in training, or copy the model to a new folder and evaluate that"
         )
     raise Refused(
         f"{mismatch}: give the same game, or play another with the module that load_policy gives"
     )
-
-
-def _trained_network(model: Model, custom: NetworkFactory | None, file: Path) -> nn.Module:
-    module = model.network(custom, file)
-    if custom is None:
-        return module
-    result = _result_beside(file)
-    architecture = Architecture(custom, model.spaces, is_custom=True)
-    if result and not architecture.could_be(result.own_network):
-        raise Refused(
-            f"{file} is for another network: its tensors fit, but it was trained as "
-            f"{result.own_network}, and network gives {architecture.describe()}"
-        )
-    return module
-
-
-def _result_beside(file: Path) -> StoredResult | None:
-    """Return the result that lies beside a model, which describes a caller's envs and network.
-
-    A model that was copied elsewhere, or whose result is damaged, can still be evaluated.
-    """
-    if file.name not in (MODEL_FILE, CHECKPOINT_FILE) or not (file.parent / RESULT_FILE).exists():
-        return None
-    try:
-        return read_result(file.parent)
-    except Refused:
-        return None
 
 
 def record_game(
@@ -165,13 +129,13 @@ def record_game(
     config = model.config
     envs = AtariFactory(config)
     pool = envs.open(slice(0, 1), Seeds(config.seed, 1).evaluation_games(), threads=1)
-    policy = _policy(network, config, device, config.seed, False, check)
-    with _video_recorder(save, pool) as record:
-        _play(pool, policy, [1], config.max_episode_steps, record)
+    choose = _chooser(network, config, device, config.seed, False, check)
+    with video_recorder(save, pool) as record:
+        _play(pool, choose, [1], config.max_episode_steps, record)
 
 
 def _play(
-    pool: Pool, policy: Policy, quotas: list[int], most_steps: int, record: Callable[[], None]
+    pool: Pool, choose: Chooser, quotas: list[int], most_steps: int, record: Callable[[], None]
 ) -> list[FinishedGame]:
     """Play games, count the quotas down, and record the first env's first game.
 
@@ -182,7 +146,7 @@ def _play(
     is_recording = True
     playing = {env for env, quota in enumerate(quotas) if quota}
     while playing:
-        pool.step(policy(pool.frames))
+        pool.step(choose(pool.frames))
         if is_recording:
             record()
         cut = pool.cut_games(most_steps)
@@ -197,14 +161,14 @@ def _play(
     return games
 
 
-def _policy(
+def _chooser(
     network: nn.Module,
     config: RunConfig,
     device: torch.device,
     seed: int,
     greedy: bool,
     check: Check,
-) -> Policy:
+) -> Chooser:
     network.to(device).requires_grad_(False)
     generator = np.random.default_rng(seed)
 
@@ -217,62 +181,3 @@ def _policy(
         return logits.argmax(1)
 
     return choose
-
-
-def _save_video(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, content)
-
-
-def _most_trained(path: Path) -> tuple[Path, Model]:
-    """Load a file, or whichever of a folder's model and checkpoint was trained for longer.
-
-    A run that was lengthened and then interrupted has a model that is behind its checkpoint.
-    """
-    if not path.is_dir():
-        return path, load_model(path)
-    saved = _saved_files(path, ["."]) or _saved_files(path, ["*", "*/D*"])
-    if not saved:
-        raise Refused(f"{path} holds neither {MODEL_FILE} nor {CHECKPOINT_FILE}: give such a file")
-    folders = sorted({file.parent for file in saved})
-    if len(folders) > 1:
-        raise Refused(f"{path} holds {len(folders)} models: give one, such as {folders[0]}")
-    models = {file: load_model(file) for file in saved}
-    best = max(models, key=lambda file: models[file].steps or -1)
-    return best, models[best]
-
-
-def _saved_files(folder: Path, patterns: list[str]) -> list[Path]:
-    """Return the models, and then the checkpoints, in the subfolders that match these patterns."""
-    files: list[Path] = []
-    for name in (MODEL_FILE, CHECKPOINT_FILE):
-        for pattern in patterns:
-            files += folder.glob(f"{pattern}/{name}")
-    return files
-
-
-@contextmanager
-def _video_recorder(
-    save: Callable[[bytes], None] | None, pool: Pool
-) -> Iterator[Callable[[], None]]:
-    """Give a function that adds the first env's screen to an MP4 file, for `save` at the end."""
-    if save is None:
-        yield lambda: None
-        return
-    if not isinstance(pool, AtariPool):
-        raise Refused("a video needs envpool's games: wrap your own envs in RecordVideo")
-    height, width, _ = pool.render().shape
-    with tempfile.TemporaryDirectory() as scratch:
-        draft = Path(scratch, "game.mp4")
-        encoder = extras.require("video", "a video").write_frames(
-            str(draft),
-            (width, height),
-            fps=_CONSOLE_FRAMES_PER_SECOND / FRAMES_PER_STEP,
-            macro_block_size=2,
-        )
-        with closing(encoder):
-            encoder.send(None)
-            yield lambda: encoder.send(pool.render())
-        if not draft.exists():
-            raise RunFailed("ffmpeg could not encode the video: see its message above")
-        save(draft.read_bytes())

@@ -9,10 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ppo_atari.algorithms import make_algorithm
 from ppo_atari.config import Config, RunConfig
+from ppo_atari.config.config import CUSTOM_ENVS
 from ppo_atari.envs.base import EnvFactory
 from ppo_atari.errors import Refused
 from ppo_atari.launch.protocol import LauncherInfo
+from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import Architecture
 from ppo_atari.results.output_folder import read_iterations, read_result
 from ppo_atari.results.parts import Part, in_effect, read_parts
@@ -29,7 +32,7 @@ from ppo_atari.results.records import (
 )
 from ppo_atari.results.segments import result_of, split_into_segments
 from ppo_atari.training.checkpoint import Checkpoint, load_checkpoint
-from ppo_atari.training.planning import find_edits
+from ppo_atari.training.planning import NO_OWN_PARTS, OwnParts, find_edits
 from ppo_atari.training.resumed_flags import (
     StoredFlags,
     flags_to_go_on_with,
@@ -104,7 +107,7 @@ class OpenRun:
             _refuse_a_used_folder(path)
         return lock
 
-    def objection_to(self, envs: EnvFactory | None, network: Architecture | None) -> str | None:
+    def mismatch_with(self, envs: EnvFactory | None, network: Architecture | None) -> str | None:
         """Say why these are not the envs or the network that the run had, if they are not."""
         last = self.last_part
         if last is None:
@@ -112,6 +115,9 @@ class OpenRun:
         if envs and not envs.could_be(last.own_envs):
             given = f"envs= is {envs.describe()}"
             stored = last.own_envs
+        elif envs and last.env_arguments not in (None, envs.describe_arguments()):
+            given = f"envs= has {envs.describe_arguments() or 'no arguments'}"
+            stored = last.env_arguments or "none"
         elif network and not network.could_be(last.own_network):
             given = f"network= is {network.describe()}"
             stored = last.own_network
@@ -124,7 +130,9 @@ class OpenRun:
 
 
 @contextmanager
-def open_run(config: Config, launcher: LauncherInfo) -> Iterator[OpenRun]:
+def open_run(
+    config: Config, launcher: LauncherInfo, own: OwnParts = NO_OWN_PARTS
+) -> Iterator[OpenRun]:
     """Decide how the run goes on. Its folder stays locked until the context ends."""
     with ExitStack() as stack:
         if config.resume or config.auto_resume:
@@ -135,6 +143,7 @@ def open_run(config: Config, launcher: LauncherInfo) -> Iterator[OpenRun]:
                 lock = stack.enter_context(closing(LockedFolder(path, resume_flag(config))))
             size_of_parts = size_of(path / PARTS_FILE)
             run = _read_run(config, path, launcher)
+            _refuse_other_parts(run, own, launcher)
             run.lock = lock
             run.size_of_parts = size_of_parts
             if run.finished and lock:
@@ -210,6 +219,38 @@ def _read_run(config: Config, path: Path, launcher: LauncherInfo) -> OpenRun:
     return _open_at_the_start(config, all_parts, path)
 
 
+def _refuse_other_parts(run: OpenRun, own: OwnParts, launcher: LauncherInfo) -> None:
+    """Refuse to go on with other code, or to let a finished run stand for parts that it never had.
+
+    A run that has training left compares its envs and its network later, once the ranks have met.
+    """
+    if not run.config.resume:  # It starts from the beginning.
+        return
+    if own.envs and not run.config.env_id.startswith(CUSTOM_ENVS):
+        raise Refused(f"this run played envpool's {run.config.env_id}: drop envs=")
+    last = run.last_part
+    if last is None:
+        return
+
+    # The stored flags have all their counts, so the hardware decides nothing here.
+    config = run.config.resolved(cpu_budget=1, accelerated=False, world_size=launcher.world_size)
+    edits = ", ".join(find_edits(make_algorithm(config, own.algorithm))) or None
+    if edits != last.edits:
+        raise Refused(
+            f"this run has {edits or 'the shipped code'}, and the run in {run.path} had "
+            f"{last.edits or 'the shipped code'}: use the same code, and pass any algorithm= "
+            f"again. To go on all the same, {_TO_GO_ON_ANYWAY}"
+        )
+
+    if run.finished and launcher.rank == 0:
+        network = None
+        if own.network and run.checkpoint:
+            network = find_architecture(run.config, run.checkpoint.spaces, own.network)
+        mismatch = run.mismatch_with(own.envs, network)
+        if mismatch:
+            raise Refused(mismatch)
+
+
 def _open_at_the_checkpoint(
     config: Config, all_parts: list[Part], path: Path, launcher: LauncherInfo
 ) -> OpenRun:
@@ -271,16 +312,6 @@ def _continued_flags(
             f"not {launcher.world_size}: start as many, with torchrun if there are several"
         )
     flags = flags_to_go_on_with(config, stored, parts)
-    if parts:
-        # The stored flags have all their counts, so the hardware decides nothing here.
-        resolved = flags.resolved(cpu_budget=1, accelerated=False, world_size=stored.world_size)
-        edits = ", ".join(find_edits(resolved)) or None
-        if edits != parts[-1].edits:
-            raise Refused(
-                f"this run has {edits or 'the shipped code'}, and the run in {path} had "
-                f"{parts[-1].edits or 'the shipped code'}: use the same code. To go on all the "
-                f"same, {_TO_GO_ON_ANYWAY}"
-            )
     return replace(flags, resume=path, output_dir=path)
 
 

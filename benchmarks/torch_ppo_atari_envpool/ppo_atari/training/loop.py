@@ -1,12 +1,14 @@
 """The one loop, which both engines plug into: its random numbers, its work and its clock."""
 
+import math
+import numbers
 import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ppo_atari.algorithms.base import Trajectory
+from ppo_atari.algorithms.base import Algorithm, Trajectory
 from ppo_atari.engines.base import Engine, RolloutTimes, Update
 from ppo_atari.envs.base import FinishedGame
 from ppo_atari.errors import RunFailed
@@ -77,6 +79,17 @@ class Work(NamedTuple):
     learner_seconds: float | None = None
 
 
+def checked_learning_rate(
+    algorithm: Algorithm[Any], iteration: int, error: type[Exception]
+) -> float:
+    """Return the algorithm's learning rate, or raise this error if a caller's schedule is wrong."""
+    rate = algorithm.learning_rate(iteration)
+    if not (isinstance(rate, numbers.Real) and 0 <= float(rate) < math.inf):
+        name = type(algorithm).__name__
+        raise error(f"{name}.learning_rate({iteration}) gave {rate!r}: give a number from 0 up")
+    return float(rate)
+
+
 class Loop:
     """Runs and times the iterations.
 
@@ -93,6 +106,7 @@ class Loop:
         self._counters = counters
         self._iterations_before = counters.iterations
         self._out_of_time = False
+        self._was_stopped = False
         self._last_scores: dict[int, deque[float]] = defaultdict(
             partial(deque, maxlen=_FIRST_GAMES)
         )
@@ -109,11 +123,15 @@ class Loop:
 
     def measure(self) -> Iterator[Iteration]:
         yield from self._until(self._config.num_iterations, warmup=False)
-        if not self._counters.rates:
+        if not self._counters.rates and not self._was_stopped:
             raise RunFailed(
                 f"--max-seconds {self._config.max_seconds} ended the run during warm-up, with 0 "
                 "rates: raise it, or lower --warmup-iterations"
             )
+
+    def stop(self) -> None:
+        """Make the iteration that has just ended the last. Every rank must call this."""
+        self._was_stopped = True
 
     def note_a_checkpoint(self, seconds: float) -> None:
         """Note how long saving a checkpoint took. That is inside the next iteration's time."""
@@ -204,7 +222,9 @@ class Loop:
         self._checkpoint_seconds = 0.0
         while counters.iterations < last and not self._has_stopped():
             started, cpu_started = ended, cpu_ended
-            learning_rate = self._config.learning_rate_at(counters.iterations + 1)
+            learning_rate = checked_learning_rate(
+                self._engine.algorithm, counters.iterations + 1, RunFailed
+            )
             work = self.work(counters.iterations + 1, learning_rate)
             run_seconds = counters.seconds + time.perf_counter() - started
             steps, episodes, rank_phases = self._gather_from_ranks(run_seconds, work)
@@ -255,7 +275,7 @@ class Loop:
 
     def _has_stopped(self) -> bool:
         reached = self._counters.target_steps is not None and self._counters.rates > 0
-        return reached or self._out_of_time
+        return reached or self._out_of_time or self._was_stopped
 
     def _gather_from_ranks(
         self, run_seconds: float, work: Work

@@ -4,10 +4,12 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from ppo_atari.algorithms import ALGORITHMS
+from ppo_atari.algorithms import ALGORITHMS, AlgorithmFactory, make_algorithm
+from ppo_atari.algorithms.base import Algorithm
 from ppo_atari.config import ResolvedConfig, RunConfig
 from ppo_atari.config.flags import OnRanks, flags_marked
 from ppo_atari.config.options import flag
@@ -25,18 +27,33 @@ from ppo_atari.host.cpus import CpuBudget, find_budget, pinned
 from ppo_atari.host.memory import check_fits
 from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks import NETWORKS, find_architecture
-from ppo_atari.networks.base import Architecture, constructor_of, forward
+from ppo_atari.networks.base import Architecture, NetworkFactory, Weights, constructor_of, forward
 from ppo_atari.results import facts
 from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.ranks import Ranks
 from ppo_atari.runtime.rendezvous import join_ranks
 from ppo_atari.runtime.siblings import Process
 from ppo_atari.runtime.torch_settings import torch_settings
+from ppo_atari.training.loop import checked_learning_rate
+from ppo_atari.training.policy import load_initial_weights
+from ppo_atari.training.video import check_encoder
 from ppo_atari.util import extras
 from ppo_atari.util.text import counted
 from ppo_atari.version import __version__
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OwnParts:
+    """What a caller of the API has passed in place of ours."""
+
+    envs: EnvFactory | None = None
+    network: NetworkFactory | None = None
+    algorithm: AlgorithmFactory | None = None
+
+
+NO_OWN_PARTS = OwnParts()
 
 
 @dataclass(frozen=True)
@@ -63,6 +80,9 @@ class Plan:
     hardware: Hardware
     edits: list[str]
     """How its algorithm, optimiser and network differ from those that its flags promise."""
+    own_algorithm: AlgorithmFactory | None = None
+    initial_weights: Weights | None = None
+    """Those of --init-from, unless the run goes on from a checkpoint."""
 
     @property
     def uses_graphs(self) -> bool:
@@ -73,6 +93,18 @@ class Plan:
         has_shipped_code = self.network.is_shipped and is_shipped(ALGORITHMS[config.algorithm])
         can_capture = config.engine == "fast" and devices.is_nvidias(self.hardware.device)
         return can_capture and has_shipped_code and not self.edits
+
+
+@contextmanager
+def planned(config: RunConfig, process: Process, own: OwnParts = NO_OWN_PARTS) -> Iterator[Plan]:
+    """Take the steps that main.py shows one by one, for `train`, `prepare` and the API."""
+    launcher = process.launcher
+    config, games = find_envs(config, own.envs)
+    budget = find_budget(config.cpus, launcher.devices, launcher.local_index)
+    with claim_hardware(config, process, budget) as hardware:
+        config = set_env_count(config, hardware)
+        network = find_architecture(config, games.spaces, own.network)
+        yield plan_training(config, games, network, hardware, own_algorithm=own.algorithm)
 
 
 @contextmanager
@@ -100,12 +132,13 @@ def plan_training(
     network: Architecture,
     hardware: Hardware,
     most_rates: int | None = None,
+    own_algorithm: AlgorithmFactory | None = None,
 ) -> Plan:
     """Work out the run's remaining counts and its engine. `most_rates` shortens a new run."""
     if config.track:
         extras.require("wandb", "--track")
     if config.capture_video:
-        extras.require("video", "--capture-video")
+        check_encoder("--capture-video")
     if config.resume:
         most_rates = None
     budget = hardware.budget
@@ -119,19 +152,24 @@ def plan_training(
     _check_memory(config, network, hardware)
     world_size = hardware.process.launcher.world_size
     resolved = config.resolved(budget.count, hardware.is_accelerated, world_size, most_rates)
-    edits = find_edits(resolved)
+    algorithm = make_algorithm(resolved, own_algorithm)
+    checked_learning_rate(algorithm, 1, Refused)
+    edits = find_edits(algorithm)
     if edits:
         _announce_edits(edits, resolved, hardware.process.launcher)
-    resolved = choose_engine(resolved, games.spaces)
+    resolved = choose_engine(algorithm, games.spaces)
     _check_memory(resolved, network, hardware)  # The engine may have changed.
     _refuse_differences_between_ranks(resolved, network, edits, hardware.ranks)
-    return Plan(resolved, games, network, hardware, edits)
+    weights = None
+    if config.init_from and not config.resume:
+        weights = load_initial_weights(config.init_from, network)
+    return Plan(resolved, games, network, hardware, edits, own_algorithm, weights)
 
 
-def find_edits(config: ResolvedConfig) -> list[str]:
+def find_edits(algorithm: Algorithm[Any]) -> list[str]:
     """Say how the code that would train differs from the definitions that the flags promise."""
+    config = algorithm.config
     promised = promised_definitions(config.algorithm, config.network)
-    algorithm = ALGORITHMS[config.algorithm](config)
     used: dict[str, object] = {"algorithm": type(algorithm), "optimiser": type(algorithm.optimiser)}
     if "network" in promised:
         used["network"] = constructor_of(NETWORKS[config.network](config))
@@ -140,6 +178,10 @@ def find_edits(config: ResolvedConfig) -> list[str]:
         edit = describe_edit(definition, used[role])
         if edit:
             edits.append(edit)
+    plain = make_algorithm(config)
+    added = sorted(vars(algorithm).keys() - vars(plain).keys())
+    if type(algorithm) is type(plain) and added:  # A caller's function has set these on it.
+        edits.append(f"{type(algorithm).__name__} patched at {' and '.join(added)}")
     return edits
 
 
@@ -192,25 +234,20 @@ def _refuse_differences_between_ranks(
 
 def try_a_step(config: RunConfig, launcher: LauncherInfo) -> str:
     """Plan a run, pass one frame through its network and step its game. Say what is ready."""
-    config, games = find_envs(config)
-    network = find_architecture(config, games.spaces)
-    device = devices.choose(config, launcher)
-    budget = find_budget(config.cpus, launcher.devices, launcher.local_index)
-    hardware = Hardware(Process(launcher), device, budget, Ranks())
-    config = plan_training(set_env_count(config, hardware), games, network, hardware).config
-    pool = games.open(slice(0, 1), [config.seed], threads=1)
-    try:
-        with torch_settings(config, device, budget.count):
-            module = network.initial(config.seed).to(device)
+    with planned(config, Process(launcher)) as plan:
+        config, device, budget = plan.config, plan.hardware.device, plan.hardware.budget
+        pool = plan.games.open(slice(0, 1), [config.seed], threads=1)
+        try:
+            module = plan.network.initial(config.seed).to(device)
             frames = torch.from_numpy(pool.frames).to(device)
             logits, _ = forward(module, frames, config.precision)
             action = logits.argmax(1).cpu().numpy()
-    except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise RunFailed(
-            f"the network cannot run on {device} ({cause}): {devices.TORCH_ADVICE}"
-        ) from error
-    pool.step(action)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise RunFailed(
+                f"the network cannot run on {device} ({cause}): {devices.TORCH_ADVICE}"
+            ) from error
+        pool.step(action)
     return (
         f"Ready: {config.env_id} on {devices.name_of(device) or device}, "
         f"torch {torch.__version__}, CPU budget {budget.count} ({budget.reason}), "

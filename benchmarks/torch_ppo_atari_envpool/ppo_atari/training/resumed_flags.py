@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ppo_atari.config import Config, ResolvedConfig, RunConfig
+from ppo_atari.algorithms.base import Algorithm
+from ppo_atari.config import Config, RunConfig
 from ppo_atari.config.config import minibatches_nearest
 from ppo_atari.config.flags import (
     Hides,
@@ -22,7 +23,6 @@ from ppo_atari.results.facts import Exemption
 from ppo_atari.results.parts import Part
 from ppo_atari.results.segments import lengths_of
 from ppo_atari.runtime.device import could_have_graphs
-from ppo_atari.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -178,19 +178,19 @@ def _refuse_dropped_flags(config: Config, parts: Sequence[Part]) -> None:
         )
 
 
-def announce_a_greater_length(checkpoint: Checkpoint, config: ResolvedConfig) -> None:
-    """Say that the run grows, and what that does to its learning rate."""
-    before = checkpoint.config
-    grows = f"The run grows from {before.total_timesteps:,} to {config.total_timesteps:,} steps."
-    if not config.anneal_lr:
-        log.info("%s The learning rate is not annealed, and stays as it is.", grows)
+def announce_a_greater_length(before: Algorithm[Any], now: Algorithm[Any], done: int) -> None:
+    """Say that the run grows after so many iterations, and what that does to its learning rate."""
+    old, new = before.config, now.config
+    grows = f"The run grows from {old.total_timesteps:,} to {new.total_timesteps:,} steps."
+    old_rate = before.learning_rate(min(done + 1, old.num_iterations))
+    new_rate = now.learning_rate(done + 1)
+    if old_rate == new_rate and not new.anneal_lr:
+        log.info("%s The learning rate stays as it is.", grows)
         return
-    done = checkpoint.counters.iterations
-    share_left = 1 - done / (before.num_iterations or 1)
     log.warning(
         "%s The learning rate is annealed over the new length, so it jumps from %.3g to %.3g, and "
         "the run is not the same as one that had this length from the start.",
         grows,
-        before.learning_rate * share_left,
-        config.learning_rate_at(done + 1),
+        old_rate,
+        new_rate,
     )

@@ -1,23 +1,21 @@
 """One training process from its plan to its end: probe, check, warm up, measure, check, save."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ppo_atari.algorithms import make_algorithm
 from ppo_atari.config import ResolvedConfig
 from ppo_atari.definitions.shipped import as_workload_changes
 from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import Engine, EngineSpec
-from ppo_atari.envs.atari import find_envs
-from ppo_atari.envs.base import EnvFactory
-from ppo_atari.errors import Diverged, Refused
+from ppo_atari.errors import Diverged, Refused, StopTraining
 from ppo_atari.host.contention import LoadMeter
-from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.machine import (
     describe_machine,
     installed_versions,
@@ -25,8 +23,6 @@ from ppo_atari.host.machine import (
     variables_to_store,
 )
 from ppo_atari.launch.changes import workload_changes
-from ppo_atari.networks import find_architecture
-from ppo_atari.networks.base import NetworkFactory
 from ppo_atari.results.facts import differences
 from ppo_atari.results.output_folder import read_iterations
 from ppo_atari.results.parts import Part, in_effect
@@ -34,13 +30,13 @@ from ppo_atari.results.progress import Iteration
 from ppo_atari.results.records import Limit, Resources, StoredResult
 from ppo_atari.results.segments import split_into_segments
 from ppo_atari.runtime import device as devices
-from ppo_atari.runtime.siblings import Process
 from ppo_atari.training import limit
 from ppo_atari.training.checkpoint import Checkpoint, check_state_fits
 from ppo_atari.training.folder import OpenRun, choose_folder
 from ppo_atari.training.loop import Loop, Seeds
 from ppo_atari.training.meters import Meters, describe_gpu
-from ppo_atari.training.planning import Plan, claim_hardware, plan_training, set_env_count
+from ppo_atari.training.planning import Plan
+from ppo_atari.training.policy import Origin, as_policy, digest_of
 from ppo_atari.training.recorder import Recorder, explained_failures
 from ppo_atari.training.resumed_flags import announce_a_greater_length
 from ppo_atari.training.self_check import SelfCheck
@@ -54,25 +50,6 @@ _ABSOLUTE_TOLERANCE = 1e-6
 
 
 @contextmanager
-def start_training(
-    folder: OpenRun,
-    process: Process,
-    custom_envs: EnvFactory | None = None,
-    custom_network: NetworkFactory | None = None,
-) -> Iterator["Run"]:
-    """Make the calls that main.py shows one by one, for `ppo-atari train` and the API."""
-    launcher = process.launcher
-    config, games = find_envs(folder.config, custom_envs)
-    budget = find_budget(config.cpus, launcher.devices, launcher.local_index)
-    with claim_hardware(config, process, budget) as hardware:
-        config = set_env_count(config, hardware)
-        network = find_architecture(config, games.spaces, custom_network)
-        plan = plan_training(config, games, network, hardware)
-        with start_run(plan, folder) as run:
-            yield run
-
-
-@contextmanager
 def start_run(plan: Plan, folder: OpenRun) -> Iterator["Run"]:
     """Probe the hardware and build the engine. However the run ends, its folder says how."""
     checkpoint = folder.checkpoint
@@ -81,7 +58,8 @@ def start_run(plan: Plan, folder: OpenRun) -> Iterator["Run"]:
             raise Refused(
                 f"the checkpoint is for {checkpoint.spaces}, and envs has {plan.games.spaces}"
             )
-        check_state_fits(checkpoint.engine, plan.network, plan.config.resume)
+        optimiser = make_algorithm(plan.config, plan.own_algorithm).optimiser
+        check_state_fits(checkpoint.engine, plan.network, optimiser, plan.config.resume)
     run = Run(plan, folder)
     with run.recorder.noting_a_bad_ending(plan.hardware.process.stop), closing(run):
         with explained_failures():
@@ -96,6 +74,7 @@ class Run:
         hardware = plan.hardware
         self._hardware = hardware
         self._checkpoint = folder.checkpoint
+        self._initial_weights = plan.initial_weights
         self._state = _add_a_part(plan, folder)
         self.config = self._state.config
         self.folder = self._state.folder
@@ -110,6 +89,7 @@ class Run:
             cpu_budget=hardware.budget.count,
             ranks=hardware.ranks,
             network=plan.network,
+            own_algorithm=plan.own_algorithm,
             has_spare_cpus=hardware.budget.spare_cpus > 0,
             uses_graphs=plan.uses_graphs,
         )
@@ -133,6 +113,8 @@ class Run:
         self._engine = self._in_use.enter_context(closing(build_engine(self._spec)))
         if self._checkpoint:
             self._engine.load(self._checkpoint.engine)
+        elif self._initial_weights:
+            self._engine.load(replace(self._engine.state(), weights=self._initial_weights))
         if ranks.count > 1:
             # One seed can give other weights on another CPU, and a copied checkpoint can be stale.
             self._engine.load(ranks.from_first(self._engine.state()))
@@ -140,6 +122,27 @@ class Run:
 
     def __iter__(self) -> Iterator[Iteration]:
         return self._iterations
+
+    def call_back(self, on_iteration: Callable[[Iteration], object] | None) -> None:
+        """Train, and give each iteration to the first rank's callback, which may stop the run."""
+        ranks = self._hardware.ranks
+        has_a_callback = ranks.from_first(on_iteration is not None)
+        for iteration in self:
+            is_the_last = False
+            if on_iteration and self.launcher.rank == 0:
+                try:
+                    with iteration.lending(self._copy_policy):
+                        on_iteration(iteration)
+                except StopTraining:
+                    is_the_last = True
+            if has_a_callback and ranks.from_first(is_the_last):
+                self._loop.stop()
+
+    def _copy_policy(self) -> nn.Module:
+        config, spec, part = self.config, self._spec, self._state.part
+        network = spec.architecture.with_weights(self._engine.state().weights)
+        trained_on = config, spec.envs.spaces, part.counters.steps, part.own_envs
+        return as_policy(network, Origin(*trained_on, device=config.device, cpus=config.cpus))
 
     def close(self) -> None:
         self._iterations.close()
@@ -167,7 +170,7 @@ class Run:
             if self._state.part.trains:
                 self._check(self_check, "before")
 
-            loop = Loop(engine, self._seeds, self._state.part.counters)
+            loop = self._loop = Loop(engine, self._seeds, self._state.part.counters)
             yield from self._recorded(loop, loop.warm_up())
             process.siblings.wait_until_all_are_warm()
             with self._meters.measuring():
@@ -219,17 +222,19 @@ def _add_a_part(plan: Plan, folder: OpenRun) -> RunState:
         part.number = folder.parts[-1].number + 1
     state = RunState(config, [*folder.parts, part])
     if folder.checkpoint:
-        state = _after_the_checkpoint(state, folder.checkpoint, folder.path)
+        state = _after_the_checkpoint(state, folder.checkpoint, folder.path, plan)
         # The run has the first rank's descriptions, and another rank's envs may differ by design.
-        objection = hardware.ranks.from_first(folder.objection_to(plan.games, plan.network))
-        if objection:
-            raise Refused(objection)
+        mismatch = hardware.ranks.from_first(folder.mismatch_with(plan.games, plan.network))
+        if mismatch:
+            raise Refused(mismatch)
     part.counters, part.trains = hardware.ranks.from_first((part.counters, part.trains))
     part.after_iteration = part.counters.iterations
     return state
 
 
-def _after_the_checkpoint(state: RunState, checkpoint: Checkpoint, path: Path) -> RunState:
+def _after_the_checkpoint(
+    state: RunState, checkpoint: Checkpoint, path: Path, plan: Plan
+) -> RunState:
     """Start the part's counters at the checkpoint's, with the rates of its own segment alone."""
     part = state.part
     config = state.config
@@ -239,7 +244,10 @@ def _after_the_checkpoint(state: RunState, checkpoint: Checkpoint, path: Path) -
         part.copied_from = checkpoint.run
     if config.total_timesteps > checkpoint.config.total_timesteps:
         part.earlier_lengths = [checkpoint.config.total_timesteps]
-        announce_a_greater_length(checkpoint, config)
+        old_config = checkpoint.config.resolved(1, False, checkpoint.world_size)
+        before = make_algorithm(old_config, plan.own_algorithm)
+        now = make_algorithm(config, plan.own_algorithm)
+        announce_a_greater_length(before, now, part.after_iteration)
 
     earlier_parts = in_effect(state.parts[:-1])
     trained = [earlier for earlier in earlier_parts if earlier.trains]
@@ -264,6 +272,9 @@ def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -
     if previous and previous.resources.cpu_budget == budget.count:
         envs_follow_cpus = previous.resources.envs_follow_cpus
     changes = previous.workload_changes if previous else workload_changes(launcher)
+    initial_weights = previous.initial_weights if previous else None
+    if plan.initial_weights:
+        initial_weights = digest_of(plan.initial_weights)
     return Part(
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
         trains=folder.has_training_left,
@@ -272,6 +283,8 @@ def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -
         workload_changes=changes | as_workload_changes(plan.edits),
         flop_per_step=plan.network.costs.flop_per_step(config.update_epochs),
         own_envs=plan.games.describe(),
+        env_arguments=plan.games.describe_arguments(),
+        initial_weights=initial_weights,
         own_network=plan.network.describe(),
         resources=Resources(
             cpu_budget=budget.count,

@@ -194,4 +194,4 @@ def _with_default_flags(flags: dict[str, Any], where: object) -> dict[str, Any]:
     ranks: Any = parsed(flags.get("world_size", 1), Count, where, "'world_size'")
     if flags.get("definitions"):
         completed["definitions"] = parsed(flags["definitions"], str, where, "'definitions'")
-    return completed | {"network": network, "world_size": ranks}
+    return to_json(completed) | {"network": network, "world_size": ranks}

@@ -25,8 +25,13 @@ OutputGradient = Callable[[Tensor, Tensor], Tensor]
 """Computes what `Algorithm.output_gradient` does."""
 
 
+def is_as_shipped(algorithm: Algorithm[Any]) -> bool:
+    """Tell whether the algorithm is of a shipped class, and has no method of its own."""
+    return is_shipped(type(algorithm)) and not any(map(callable, vars(algorithm).values()))
+
+
 def has_hand_written_derivative(algorithm: Algorithm[Any]) -> bool:
-    return type(algorithm) is Ppo and is_shipped(Ppo)
+    return type(algorithm) is Ppo and is_as_shipped(algorithm)
 
 
 def output_gradient_of(algorithm: Algorithm[Any]) -> OutputGradient:

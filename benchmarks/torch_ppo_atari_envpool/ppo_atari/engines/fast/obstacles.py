@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ppo_atari.algorithms.base import Algorithm, Targets, Trajectory
-from ppo_atari.definitions.shipped import is_shipped
-from ppo_atari.engines.fast.hand_written import has_flat_step
+from ppo_atari.engines.fast.hand_written import has_flat_step, is_as_shipped
 
 _TOLERANCE = 1e-4  # Of the gradient's norm.
 
@@ -22,7 +21,7 @@ def find_obstacle(algorithm: Algorithm[Any], actions: int) -> str | None:
     if not has_flat_step(algorithm.optimiser):
         name = type(algorithm.optimiser).__name__
         return f"the optimiser {name} is new or edited, and the fast engine has only those shipped"
-    if is_shipped(type(algorithm)):
+    if is_as_shipped(algorithm):
         return None
     return find_obstacle_in_loss(algorithm, actions)
 
