@@ -106,7 +106,7 @@ def test_repeats_give_the_interval_between_runs(run):
 
 @pytest.mark.parametrize(("freedom", "quantile"), [(1, 12.706), (3, 3.182), (10, 2.228)])
 def test_students_quantiles(freedom, quantile):
-    found = math.log(uncertainty.margin(uncertainty.Error(1, freedom)))
+    found = math.log(uncertainty.factor_either_way(uncertainty.Error(1, freedom)))
     assert found == pytest.approx(quantile, abs=1e-3)
 
 
@@ -147,7 +147,9 @@ def share_called_different(correlation, count, gain, pairs=1500):
         [
             abs(math.log(sum(b) / sum(a)))
             > math.log(
-                uncertainty.margin(uncertainty.combined(*map(uncertainty.error_of_mean, (a, b))))
+                uncertainty.factor_either_way(
+                    uncertainty.combined(*map(uncertainty.error_of_mean, (a, b)))
+                )
             )
             for a, b in series
         ]

@@ -1,6 +1,5 @@
 """Which run stands for a machine in `compare`, and what its headline may say."""
 
-import math
 import tempfile
 from contextlib import chdir
 
@@ -78,7 +77,7 @@ def test_two_steady_machines_are_level(run):
     [(1, 2, 12.706), (2, 100, 31.599), (10, 1, 1.812), (30, 50, 3.385), (1e6, 500, 3.719)],
 )
 def test_the_margin_is_students_quantile_for_so_many_rates(freedom, judged, quantile):
-    assert math.log(margin(Error(0.01, freedom), judged)) == pytest.approx(quantile / 100, rel=1e-3)
+    assert margin(Error(0.01, freedom), judged) == pytest.approx(quantile / 100, rel=1e-3)
 
 
 @settings(max_examples=60)

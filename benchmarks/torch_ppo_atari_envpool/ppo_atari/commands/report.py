@@ -19,7 +19,7 @@ from ppo_atari.measurements.aggregate import LAST_GAMES, aggregate
 from ppo_atari.measurements.loading import is_a_run, load_run
 from ppo_atari.measurements.milabench_columns import columns_of
 from ppo_atari.measurements.rows import Measurement, grouped
-from ppo_atari.measurements.uncertainty import LEVEL, margin, running_mean
+from ppo_atari.measurements.uncertainty import LEVEL, factor_either_way, running_mean
 from ppo_atari.measurements.workload_names import TRAIN, short_name
 from ppo_atari.output.document import (
     Block,
@@ -213,7 +213,7 @@ class Report:
         rates = self._measured.rates_of_repeats
         if len(rates) < 2:
             return None
-        mean, factor = fmean(rates), margin(noise.standard_error(self._measured))
+        mean, factor = fmean(rates), factor_either_way(noise.standard_error(self._measured))
         interval = mean / factor, mean * factor
         return {"rates": rates, "mean": mean, "interval": interval, "confidence": LEVEL}
 

@@ -11,7 +11,6 @@ import numpy as np
 
 LEVEL = 0.95
 
-BOTH_WAYS = 2  # An interval judges a rate twice: it may be too low, or too high.
 FEWEST_RATES = 10
 
 _CAUTION = 0.5
@@ -64,14 +63,19 @@ def combined(*errors: Error) -> Error:
     return Error(math.sqrt(variance), freedom)
 
 
-def margin(error: Error, judged: int = BOTH_WAYS) -> float:
-    """Return the factor by which noise can lower a rate. Every margin for noise comes from here.
+def margin(error: Error, judged: int) -> float:
+    """Return the share of a rate that noise can explain. Every margin for noise comes from here.
 
-    Among `judged` rates, the chance that noise takes any beyond it is 1 - LEVEL.
+    Among `judged` rates, the chance that noise lowers any by more is 1 - LEVEL.
     """
     chance = (1 - LEVEL) / max(1, judged)
-    quantile = _students_quantile(chance, round(error.freedom, 2))
-    return math.exp(min(quantile * error.relative, 100))
+    return error.relative * _students_quantile(chance, round(error.freedom, 2))
+
+
+def factor_either_way(error: Error, judged: int = 1) -> float:
+    """Return the factor to within which each of so many rates or ratios is known."""
+    # Each is judged twice, as too low and as too high. A ratio's noise is even in its logarithm.
+    return math.exp(min(margin(error, 2 * judged), 100))
 
 
 @lru_cache(maxsize=4096)

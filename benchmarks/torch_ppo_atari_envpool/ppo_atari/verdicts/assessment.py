@@ -289,7 +289,7 @@ class _AttemptCheck:
             slowest, *others = sorted(runs.rows, key=lambda row: row.rate)
             typical = median(row.rate for row in others)
             error = Error(run_noise * math.sqrt(1 + 1 / len(others)), freedom)
-            if slowest.rate * margin(error, chances) < (1 - tolerance) * typical:
+            if slowest.rate * (1 + margin(error, chances)) < (1 - tolerance) * typical:
                 text = (
                     f"one of its runs gave {slowest.rate:,.1f} steps/s, and the others "
                     f"{typical:,.1f}"
@@ -308,7 +308,7 @@ class _AttemptCheck:
             errors = [noise.standard_error(other.valid) for other in rated]
             pooled = fmean(error.relative for error in errors) * math.sqrt(2)
             freedom = sum(error.freedom for error in errors)
-            if rate * margin(Error(pooled, freedom), len(rated)) < typical:
+            if shortfall > margin(Error(pooled, freedom), len(rated)):
                 text = (
                     f"{shortfall:.0%} slower than its siblings: {rate:,.0f} steps/s, against a "
                     f"median of {typical:,.0f} for the others"

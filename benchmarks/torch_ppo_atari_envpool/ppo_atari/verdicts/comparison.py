@@ -15,7 +15,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.measurements.aggregate import Aggregate
 from ppo_atari.measurements.loading import undamaged
 from ppo_atari.measurements.rows import Measurement
-from ppo_atari.measurements.uncertainty import BOTH_WAYS, FEWEST_RATES, Error, margin
+from ppo_atari.measurements.uncertainty import FEWEST_RATES, Error, factor_either_way
 from ppo_atari.measurements.workload_names import OUR_NAME, RETIRED_NAME, is_selected
 from ppo_atari.results.facts import FACTS, Differences, Exemption, Facts, differences, exempt
 from ppo_atari.verdicts import noise
@@ -178,7 +178,7 @@ class Comparison:
         a, b = self.a.measured, self.b.measured
         if not (noise.has_enough_rates(a) and noise.has_enough_rates(b)):
             return None
-        return margin(noise.error_of_ratio(a, b, noise.usual_noise([a, b])))
+        return factor_either_way(noise.error_of_ratio(a, b, noise.usual_noise([a, b])))
 
     @property
     def lead(self) -> float:
@@ -262,7 +262,7 @@ class Comparison:
         pooled = Error(
             fmean(error.relative for error in errors), sum(error.freedom for error in errors)
         )
-        return max(margin(pooled, BOTH_WAYS * len(errors)), self.margin or 1)
+        return max(factor_either_way(pooled, len(errors)), self.margin or 1)
 
     def _check_gpu_count(self) -> Iterator[Finding]:
         gpus_of_a, gpus_of_b = self.a.measured.gpus, self.b.measured.gpus

@@ -68,8 +68,8 @@ class Requirement:
         usual_error = Error(self.baseline.noise / math.sqrt(len(measured.rows)), freedom)
         own_error = Error(own.relative, freedom)
         return max(
-            margin(usual_error, self.gpus_judged),
-            min(margin(own_error, self.gpus_judged), 1 + MAX_OWN_NOISE),
+            1 + margin(usual_error, self.gpus_judged),
+            1 + min(margin(own_error, self.gpus_judged), MAX_OWN_NOISE),
             self.least_margin,
         )
 

@@ -26,8 +26,9 @@ def elect_baseline(name: str, nodes: Sequence[Assessment]) -> Baseline:
     rated = [[gpu for gpu in gpus if gpu.valid.rows] for gpus in alike]
 
     rate = _vote(rated, lambda gpu: gpu.valid.rate_per_gpu)
-    noises = [noise.usual_noise(gpu.valid for gpu in gpus) for gpus in rated if gpus]
-    run_noise = median_low(noises or [0.0])
+    noise_within = _vote(rated, lambda gpu: noise.noise_within_runs(gpu.valid), median_low)
+    noise_between = _vote(rated, lambda gpu: noise.noise_between_runs(gpu.valid), median_low)
+    run_noise = max(noise_within or 0.0, noise_between or 0.0)
     phases = _vote_on_each(rated, lambda gpu: gpu.valid.phases, median_low)
     gflops = _vote(rated, lambda gpu: gpu.valid.gflops)
     # Having no quota votes as infinity, because None would not count as a vote.

@@ -36,19 +36,21 @@ def usual_noise(peers: Iterable[Aggregate], assumed: Sequence[float] = ()) -> fl
     It is the median within the runs, or that between repeats if it is larger. `assumed` are more
     votes on the noise between repeats.
     """
-    within = []
-    between = list(assumed)
-    for peer in peers:
-        if not peer.rows:
-            continue
-        within.append(noise_within_runs(peer))
-        repeats = len(peer.rates_of_repeats)
-        if repeats > 1:
-            scatter = standard_error(peer).relative * math.sqrt(repeats)
-            # The scatter of a few repeats is below the true noise more often than above it.
-            # Wilson and Hilferty's formula for the median of chi-squared corrects that.
-            between.append(scatter / (1 - 2 / (9 * (repeats - 1))) ** 1.5)
-    return max(median_low(within or [0.0]), median_low(between or [0.0]))
+    rated = [peer for peer in peers if peer.rows]
+    within = [noise_within_runs(peer) for peer in rated]
+    between = [noise for noise in map(noise_between_runs, rated) if noise is not None]
+    return max(median_low(within or [0.0]), median_low([*assumed, *between] or [0.0]))
+
+
+def noise_between_runs(measured: Aggregate) -> float | None:
+    """Return one run's relative standard error, as its repeats show it, for taking a median."""
+    repeats = len(measured.rates_of_repeats)
+    if repeats < 2:
+        return None
+    scatter = standard_error(measured).relative * math.sqrt(repeats)
+    # The scatter of a few repeats is below the true noise more often than above it. Wilson and
+    # Hilferty's formula for the median of chi-squared corrects that.
+    return scatter / math.pow(1 - 2 / (9 * (repeats - 1)), 1.5)
 
 
 def noise_within_runs(measured: Aggregate) -> float:
@@ -68,7 +70,7 @@ def interval(measured: Aggregate) -> tuple[float, float] | None:
     """Return the rate's 95% interval, as factors of it. With too few rates there is none."""
     if not has_enough_rates(measured):
         return None
-    factor = uncertainty.margin(standard_error(measured))
+    factor = uncertainty.factor_either_way(standard_error(measured))
     return 1 / factor, factor
 
 

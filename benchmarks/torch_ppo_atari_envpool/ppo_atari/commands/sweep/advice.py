@@ -10,7 +10,7 @@ from ppo_atari.measurements.aggregate import Aggregate, aggregate
 from ppo_atari.measurements.loading import load_run
 from ppo_atari.measurements.milabench_columns import columns_of
 from ppo_atari.measurements.rows import Measurement, grouped
-from ppo_atari.measurements.uncertainty import margin
+from ppo_atari.measurements.uncertainty import factor_either_way
 from ppo_atari.output.document import Block, Chart, Charts, Document, Facts, Line, Note, Table, Text
 from ppo_atari.results.facts import CONDITIONS, Exemption, describe_differences, differences, select
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE
@@ -137,7 +137,7 @@ class Reading:
         error = noise.error_of_ratio(self._runs(point), self._runs(best), self._run_noise)
         # The noise is that of all the points, and so is known better than these two would show.
         error = error._replace(freedom=error.freedom * len(self.measured))
-        return _rate(point) * margin(error) < GOOD_ENOUGH * _rate(best)
+        return _rate(point) * factor_either_way(error) < GOOD_ENOUGH * _rate(best)
 
     def _turning_points(self) -> list[dict[str, Any]]:
         """For each env count and budget, the least width at which the network takes most time."""
