@@ -12,14 +12,14 @@ from statistics import median
 
 import torch
 
+from ppo_atari.analysis.reading.workload_names import DEFAULT_WORKLOAD, shipped_names
 from ppo_atari.config import Config, command_line
+from ppo_atari.config.launch_protocol import ONE_NODE, LauncherInfo
 from ppo_atari.config.options import Count, Options, Positive
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.machine import describe_machine, installed_versions
-from ppo_atari.launch.protocol import ONE_NODE, LauncherInfo
 from ppo_atari.launch.workloads import find_workload
-from ppo_atari.measurements.workload_names import DEFAULT_WORKLOAD, shipped_names
 from ppo_atari.results.records import Limit, Machine
 from ppo_atari.runtime import device as devices
 from ppo_atari.util.folders import check_writable

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ppo_atari.launch.protocol import ONE_NODE
+from ppo_atari.config.launch_protocol import ONE_NODE
 
 from .timing import ROOT, Trainer, Work, busy_process, environment, time_in_turns, time_trainer
 

@@ -16,14 +16,14 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from ppo_atari.analysis.reading.rows import Measurement, Workload
+from ppo_atari.analysis.verdicts.attempts import Attempt, attempt_of
+from ppo_atari.analysis.verdicts.findings import Verdict
+from ppo_atari.analysis.verdicts.fleet import Fleet, Terms
 from ppo_atari.config.flags import TrainingFlags
-from ppo_atari.measurements.rows import Measurement, Workload
 from ppo_atari.results.output_folder import LoggedIteration
 from ppo_atari.results.records import GpuHealth, Machine, Resources, StoredResult
 from ppo_atari.util.text import table
-from ppo_atari.verdicts.attempts import Attempt, attempt_of
-from ppo_atari.verdicts.fleet import Fleet, Terms
-from ppo_atari.verdicts.policy import Verdict
 
 NODES, GPUS, REPEATS, RATES = 64, 8, 3, 30
 STEPS, SECONDS = 16_384, 0.82

@@ -13,7 +13,7 @@ import ppo_atari
 from ppo_atari.config import Config
 from ppo_atari.host.contention import LoadMeter
 from ppo_atari.results.records import Contention, SelfCheckOutcome
-from ppo_atari.training.self_check import SelfCheck
+from ppo_atari.training.self_check.check import SelfCheck
 from ppo_atari.util.writing import Log
 from support import SHORT
 from toys import cues

@@ -10,7 +10,7 @@ import sys
 
 import torch
 
-from ppo_atari.training import whole_device
+from ppo_atari.training.self_check import whole_device
 
 # The server that forks the children may start during a test that has asked for the toy game.
 for name in ("envpool", "envpool.registration"):

@@ -13,11 +13,11 @@ import torch
 
 from ppo_atari import cli
 from ppo_atari.config import Config
+from ppo_atari.config.launch_protocol import ONE_NODE
 from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.envs.vector import VectorEnvFactory
-from ppo_atari.launch.protocol import ONE_NODE
 from ppo_atari.runtime.ranks import Ranks
 from ppo_atari.training.loop import Seeds
 from ppo_atari.util.folders import PACK

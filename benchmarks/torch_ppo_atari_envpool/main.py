@@ -8,13 +8,13 @@ import sys
 from collections.abc import Sequence
 
 from ppo_atari.cli import run_script
+from ppo_atari.commands.console import Console, say_that_it_is_finished
 from ppo_atari.commands.train import read_flags
 from ppo_atari.config import Config
 from ppo_atari.envs.atari import find_envs
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.runtime.launcher import read_launcher
 from ppo_atari.runtime.siblings import Process, join_launch
-from ppo_atari.training.console import Console, say_that_it_is_finished
 from ppo_atari.training.voir_events import Voir, connect_to_voir
 
 
@@ -33,9 +33,9 @@ def main(words: Sequence[str]) -> None:
 def benchmark(flags: Config, process: Process, voir: Voir) -> None:
     # These load torch, which can wait until the flags are known to be good.
     from ppo_atari.networks import find_architecture
-    from ppo_atari.training.folder import open_run
     from ppo_atari.training.planning import claim_hardware, plan_training, set_env_count
     from ppo_atari.training.run import start_run
+    from ppo_atari.training.storage.folder import open_run
 
     launcher = process.launcher
     with open_run(flags, launcher) as folder:

@@ -17,13 +17,13 @@ import pytest
 import ppo_atari
 import pretend_node
 from ppo_atari.config import Config, command_line
+from ppo_atari.config.launch_protocol import VARIABLE, LauncherInfo
 from ppo_atari.errors import RunFailed
 from ppo_atari.launch.changes import workload_changes
-from ppo_atari.launch.protocol import VARIABLE, LauncherInfo
 from ppo_atari.launch.workloads import find_workload, read_workload
 from ppo_atari.runtime.siblings import join_siblings
 from ppo_atari.runtime.stopping import StopRequest
-from ppo_atari.training.checkpoint import load_checkpoint
+from ppo_atari.training.storage.checkpoint import load_checkpoint
 from ppo_atari.util.folders import PACK
 from support import (
     ENDLESS,

@@ -9,7 +9,7 @@ import pytest
 
 from fleets import CONTENDED, NAME, RATE, node, write_lines
 from folders import data_file, output_folder, steady
-from ppo_atari.measurements import uncertainty
+from ppo_atari.analysis.statistics import uncertainty
 from support import lines_in, strict
 
 

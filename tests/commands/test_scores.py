@@ -10,8 +10,8 @@ from torch import nn
 import ppo_atari
 from fleets import write_lines
 from folders import output_folder, steady
+from ppo_atari.analysis.statistics.interquartile import bootstrap_interval, interquartile_mean
 from ppo_atari.envs.game_names import atari_ids
-from ppo_atari.measurements.interquartile import bootstrap_interval, interquartile_mean
 from ppo_atari.results.human_scores import RANDOM_AND_HUMAN, human_normalised
 from support import SHORT, lines_in, strict
 from toys import Cue, vector

@@ -10,15 +10,15 @@ import pytest
 
 from folders import output_folder, steady
 from ppo_atari.commands.sweep.advice import Reading
+from ppo_atari.commands.sweep.runner import train_afresh
 from ppo_atari.config import Config, command_line
 from ppo_atari.host.machine import describe_machine
-from ppo_atari.launch.sweep_runner import train_afresh
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.runtime.stopping import StopRequest
 from support import SHORT, at_a_call, has_iterations, result_in, strict, words
 
 COMMAND = "ppo_atari.commands.sweep.command"
-RUNNER = "ppo_atari.launch.sweep_runner"
+RUNNER = "ppo_atari.commands.sweep.runner"
 pytestmark = pytest.mark.toy_atari
 
 
@@ -30,7 +30,7 @@ def sweep(run, monkeypatch):
     monkeypatch.setattr("os.sched_setaffinity", lambda *_: None)
     monkeypatch.setattr("ppo_atari.host.limits.cpu_quota", lambda _: None)
     monkeypatch.setattr(f"{COMMAND}.list_gpus", lambda: ("cuda", gpus))
-    monkeypatch.setattr("ppo_atari.output.charts.Figure.savefig", lambda *_, **__: None)
+    monkeypatch.setattr("ppo_atari.analysis.documents.charts.Figure.savefig", lambda *_, **__: None)
 
     def sweep(rate_of, *words, **changes):
         def train(flags, *_):

@@ -18,7 +18,7 @@ from ppo_atari.config.flags import (
     flags_marked,
     override,
 )
-from ppo_atari.launch.protocol import LauncherInfo, overridden
+from ppo_atari.config.launch_protocol import LauncherInfo, overridden
 from ppo_atari.launch.workloads import read_workload
 from ppo_atari.util.folders import PACK
 from support import SHORT

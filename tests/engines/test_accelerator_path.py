@@ -15,12 +15,12 @@ import ppo_atari
 import scenarios
 import stand_in_clock
 from ppo_atari import Config, RunFailed
-from ppo_atari.launch.protocol import LauncherInfo
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.runtime import device
 from ppo_atari.runtime.torch_settings import MIOPEN_CHANNELS_LAST, torch_settings
 from ppo_atari.training import limit
-from ppo_atari.training.check_inputs import ScriptedPool
-from ppo_atari.training.self_check import SelfCheck
+from ppo_atari.training.self_check.check import SelfCheck
+from ppo_atari.training.self_check.inputs import ScriptedPool
 from scenarios import CAPTURED, EAGER, GAME, SIMULATED, TOLERANCES, TOY, assert_alike
 from simulated_accelerator import arithmetic, streams
 from simulated_accelerator.graphs import Graph

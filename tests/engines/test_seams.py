@@ -17,7 +17,7 @@ from ppo_atari.algorithms.optimisers import Adam
 from ppo_atari.engines.fast import tuned_learner
 from ppo_atari.networks import NETWORKS
 from ppo_atari.networks.models import heads_in_float32
-from ppo_atari.training.checkpoint import load_checkpoint
+from ppo_atari.training.storage.checkpoint import load_checkpoint
 from scenarios import TOY
 from support import flat, relative_error
 from toys import cues

@@ -12,6 +12,7 @@ from ppo_atari.algorithms.impala import Impala
 from ppo_atari.algorithms.optimisers import Adam, PlainOptimiser, RmsProp, clip_divisor
 from ppo_atari.algorithms.ppo import Ppo, PpoTargets
 from ppo_atari.config import Config
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.definitions import source
 from ppo_atari.definitions.shipped import DIGESTS, describe_edit, is_shipped, source_of
 from ppo_atari.engines.base import EngineSpec
@@ -25,7 +26,6 @@ from ppo_atari.engines.fast.obstacles import find_obstacle_in_loss
 from ppo_atari.engines.fast.tuned import TunedNetwork
 from ppo_atari.envs.vector import VectorEnvFactory
 from ppo_atari.launch.changes import workload_changes
-from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks import models
 from ppo_atari.networks.base import forward, trainable
 from ppo_atari.networks.models import NatureCnn, ResNet

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from ppo_atari import Config, Refused
 from ppo_atari.config.config import BatchShape
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.engines.fast.engine import FastEngine
 from ppo_atari.envs.base import Spaces
 from ppo_atari.host import memory
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.gpus import gpu_node
-from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks.base import Costs
 from ppo_atari.runtime.device import free_memory
 from ppo_atari.runtime.launcher import read_launcher

@@ -14,10 +14,10 @@ import pytest
 
 from ppo_atari.config import Config
 from ppo_atari.config.flags import Hides, flags_marked
+from ppo_atari.config.launch_protocol import HIDING
 from ppo_atari.config.options import describe, flag
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.launch.expressions import resolve_expressions
-from ppo_atari.launch.protocol import HIDING
 from ppo_atari.runtime.launcher import read_launcher
 from ppo_atari.util.folders import PACK
 from support import TESTS

@@ -11,11 +11,11 @@ import scenarios
 import stand_in_nvml
 from fleets import NAME, node, write_lines
 from ppo_atari import Config, Refused
+from ppo_atari.analysis.reading.loading import load_run
+from ppo_atari.commands.like import workload_like
 from ppo_atari.config import command_line
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.launch.changes import workload_changes
-from ppo_atari.launch.like import workload_like
-from ppo_atari.launch.protocol import LauncherInfo
-from ppo_atari.measurements.loading import load_run
 from ppo_atari.results.facts import FACTS
 from support import SHORT, lines_in, strict
 

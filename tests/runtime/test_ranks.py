@@ -17,7 +17,7 @@ from children import rank_variables
 from ppo_atari.engines.fast.engine import FastEngine
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.networks.base import Architecture
-from ppo_atari.training.checkpoint import load_checkpoint
+from ppo_atari.training.storage.checkpoint import load_checkpoint
 from remote import as_ranks
 from support import (
     ENDLESS,

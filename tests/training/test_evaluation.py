@@ -5,7 +5,7 @@ import torch
 
 import ppo_atari
 from ppo_atari.errors import Refused
-from ppo_atari.training.checkpoint import load_model, model_bytes
+from ppo_atari.training.storage.checkpoint import load_model, model_bytes
 from support import FORMAT_1, SHORT, strict, words
 from toys import Blank, Steady, cues, vector
 

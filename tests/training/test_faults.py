@@ -10,7 +10,7 @@ import torch
 
 from ppo_atari.engines.fast.engine import FastEngine
 from ppo_atari.host.memory import FLAGS_TO_LOWER
-from ppo_atari.training.checkpoint import load_checkpoint
+from ppo_atari.training.storage.checkpoint import load_checkpoint
 from support import (
     ENDLESS,
     SHORT,

@@ -8,10 +8,10 @@ import torch
 import ppo_atari
 import stand_in_clock
 from ppo_atari import Config, RunFailed
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.host import limits
 from ppo_atari.host.contention import LoadMeter
 from ppo_atari.host.cpus import find_budget
-from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks.base import Costs
 from ppo_atari.results.progress import RunCounters
 from ppo_atari.results.records import Contention, Limit

@@ -17,7 +17,7 @@ import stand_in_clock
 from children import rank_variables
 from ppo_atari.config import Config
 from ppo_atari.errors import RunFailed
-from ppo_atari.training.checkpoint import load_checkpoint
+from ppo_atari.training.storage.checkpoint import load_checkpoint
 from support import ENDLESS, FORMAT_1, SHORT, has_iterations, lines_in, result_in, words
 from toys import cues
 

@@ -58,9 +58,9 @@ def train(
     with unbound():
         from ppo_atari.algorithms import Impala, check_factory
         from ppo_atari.envs.vector import VectorEnvFactory
-        from ppo_atari.training.folder import open_run
         from ppo_atari.training.planning import OwnParts, planned
         from ppo_atari.training.run import start_run
+        from ppo_atari.training.storage.folder import open_run
 
         if algorithm is not None:
             check_factory(algorithm)
@@ -121,7 +121,7 @@ def load_policy(
     """
     _check_factory(network)
     with unbound():
-        from ppo_atari.training import policy
+        from ppo_atari.training.storage import policy
 
         return policy.load_policy(Path(path).expanduser(), network)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 PACK = Path(__file__).absolute().parents[1]
 # By its path, because milabench's interpreter does not have our package's dependencies.
-protocol = runpy.run_path(str(PACK / "ppo_atari/launch/protocol.py"))
+protocol = runpy.run_path(str(PACK / "ppo_atari/config/launch_protocol.py"))
 
 Entry = Mapping[str, Any]
 Option = Callable[..., Any]

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from ppo_atari.analysis.documents.writing import Outputs
+from ppo_atari.analysis.reading.loading import load_run
+from ppo_atari.analysis.reading.rows import Measurement
+from ppo_atari.analysis.verdicts.assessment import assess_run
+from ppo_atari.analysis.verdicts.comparison import Side
+from ppo_atari.analysis.verdicts.findings import refuse_a_failed_run
 from ppo_atari.commands import compare
+from ppo_atari.commands.like import workload_like
 from ppo_atari.commands.report import Report
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.flags import override
@@ -17,20 +24,13 @@ from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.machine import host_name
 from ppo_atari.launch.commands import Command, commands_for, find_gpus, log_a_failure
-from ppo_atari.launch.like import workload_like
 from ppo_atari.launch.processes import run_all
 from ppo_atari.launch.workloads import find_workload
-from ppo_atari.measurements.loading import load_run
-from ppo_atari.measurements.rows import Measurement
-from ppo_atari.output.writing import Outputs
 from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
 from ppo_atari.util.folders import LockedFolder, default_parent, new_folder, refuse_a_url
 from ppo_atari.util.progress import ProgressBar
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import is_file_name
-from ppo_atari.verdicts.assessment import assess_run
-from ppo_atari.verdicts.comparison import Side
-from ppo_atari.verdicts.policy import refuse_a_failed_run
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,8 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from ppo_atari.commands.report import warning_data, warning_notes
-from ppo_atari.config import command_line
-from ppo_atari.config.options import Options, Positive
-from ppo_atari.errors import Refused, RunFailed
-from ppo_atari.measurements import explanation
-from ppo_atari.measurements.milabench_columns import columns_of
-from ppo_atari.measurements.rows import grouped
-from ppo_atari.measurements.uncertainty import LEVEL
-from ppo_atari.measurements.workload_names import QUESTIONS, short_name
-from ppo_atari.output.document import (
+from ppo_atari.analysis import explanation
+from ppo_atari.analysis.documents.document import (
     Block,
     Chart,
     Charts,
@@ -30,11 +22,13 @@ from ppo_atari.output.document import (
     Table,
     Text,
 )
-from ppo_atari.output.writing import Outputs
-from ppo_atari.results.facts import describe_differences, label, readable
-from ppo_atari.util.text import figure, listed
-from ppo_atari.verdicts import noise
-from ppo_atari.verdicts.comparison import (
+from ppo_atari.analysis.documents.writing import Outputs
+from ppo_atari.analysis.reading.milabench_columns import columns_of
+from ppo_atari.analysis.reading.rows import grouped
+from ppo_atari.analysis.reading.workload_names import QUESTIONS, short_name
+from ppo_atari.analysis.statistics import noise
+from ppo_atari.analysis.statistics.uncertainty import LEVEL
+from ppo_atari.analysis.verdicts.comparison import (
     LEAST_LEAD,
     LEVEL_WITHIN,
     Comparison,
@@ -45,7 +39,20 @@ from ppo_atari.verdicts.comparison import (
     rank,
     workload_differences,
 )
-from ppo_atari.verdicts.policy import Finding, Kind, Verdict, deciding_finding, failures, verdict_of
+from ppo_atari.analysis.verdicts.findings import (
+    Finding,
+    Kind,
+    Verdict,
+    deciding_finding,
+    failures,
+    verdict_of,
+)
+from ppo_atari.commands.report import warning_data, warning_notes
+from ppo_atari.config import command_line
+from ppo_atari.config.options import Options, Positive
+from ppo_atari.errors import Refused, RunFailed
+from ppo_atari.results.facts import describe_differences, label, readable
+from ppo_atari.util.text import figure, listed
 
 EXPERIMENT_STEPS = 10_000_000
 _COLUMNS = (

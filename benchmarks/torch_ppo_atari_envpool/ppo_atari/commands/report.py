@@ -9,19 +9,8 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from ppo_atari.commands.sweep.advice import stored_document
-from ppo_atari.config import command_line
-from ppo_atari.config.config import FRAMES_PER_STEP
-from ppo_atari.config.options import Options
-from ppo_atari.errors import Refused
-from ppo_atari.measurements import explanation
-from ppo_atari.measurements.aggregate import LAST_GAMES, aggregate
-from ppo_atari.measurements.loading import is_a_run, load_run
-from ppo_atari.measurements.milabench_columns import columns_of
-from ppo_atari.measurements.rows import Measurement, grouped
-from ppo_atari.measurements.uncertainty import LEVEL, factor_either_way, running_mean
-from ppo_atari.measurements.workload_names import TRAIN, short_name
-from ppo_atari.output.document import (
+from ppo_atari.analysis import explanation
+from ppo_atari.analysis.documents.document import (
     Block,
     Chart,
     Charts,
@@ -33,15 +22,31 @@ from ppo_atari.output.document import (
     Table,
     Text,
 )
-from ppo_atari.output.writing import Outputs
+from ppo_atari.analysis.documents.writing import Outputs
+from ppo_atari.analysis.reading.loading import is_a_run, load_run
+from ppo_atari.analysis.reading.milabench_columns import columns_of
+from ppo_atari.analysis.reading.rows import Measurement, grouped
+from ppo_atari.analysis.reading.workload_names import TRAIN, short_name
+from ppo_atari.analysis.statistics import noise
+from ppo_atari.analysis.statistics.aggregate import LAST_GAMES, aggregate
+from ppo_atari.analysis.statistics.uncertainty import LEVEL, factor_either_way, running_mean
+from ppo_atari.analysis.verdicts.assessment import Assessment, assess_run
+from ppo_atari.analysis.verdicts.comparison import assess_one_machine
+from ppo_atari.analysis.verdicts.findings import (
+    BUSY_CPUS,
+    DISTURBANCES,
+    Verdict,
+    refuse_a_failed_run,
+)
+from ppo_atari.commands.sweep.advice import stored_document
+from ppo_atari.config import command_line
+from ppo_atari.config.config import FRAMES_PER_STEP
+from ppo_atari.config.options import Options
+from ppo_atari.errors import Refused
 from ppo_atari.results.progress import RECENT_GAMES
 from ppo_atari.results.records import SWEEP_FILE, GpuHealth, SelfCheckOutcome, excess, merged_checks
 from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted, figure
-from ppo_atari.verdicts import noise
-from ppo_atari.verdicts.assessment import Assessment, assess_run
-from ppo_atari.verdicts.comparison import assess_one_machine
-from ppo_atari.verdicts.policy import BUSY_CPUS, DISTURBANCES, Verdict, refuse_a_failed_run
 
 _VERDICTS = {
     Verdict.PASS: "The run is valid.",

@@ -13,18 +13,28 @@ import numpy as np
 from numpy.typing import NDArray
 from tyro.conf import Positional
 
+from ppo_atari.analysis import explanation
+from ppo_atari.analysis.documents.document import (
+    Block,
+    Chart,
+    Charts,
+    Document,
+    Facts,
+    Line,
+    Note,
+    Table,
+    Text,
+)
+from ppo_atari.analysis.documents.writing import Outputs
+from ppo_atari.analysis.reading.loading import load
+from ppo_atari.analysis.reading.rows import Measurement, grouped
+from ppo_atari.analysis.statistics.aggregate import LAST_GAMES, aggregate
+from ppo_atari.analysis.statistics.interquartile import bootstrap_interval, interquartile_mean
+from ppo_atari.analysis.statistics.uncertainty import LEVEL, running_mean
 from ppo_atari.config import command_line
 from ppo_atari.config.flags import TrainingFlags, default_values
 from ppo_atari.config.options import Options, as_typed
 from ppo_atari.errors import Refused
-from ppo_atari.measurements import explanation
-from ppo_atari.measurements.aggregate import LAST_GAMES, aggregate
-from ppo_atari.measurements.interquartile import bootstrap_interval, interquartile_mean
-from ppo_atari.measurements.loading import load
-from ppo_atari.measurements.rows import Measurement, grouped
-from ppo_atari.measurements.uncertainty import LEVEL, running_mean
-from ppo_atari.output.document import Block, Chart, Charts, Document, Facts, Line, Note, Table, Text
-from ppo_atari.output.writing import Outputs
 from ppo_atari.util.text import counted, figure
 
 _CURVE_POINTS = 200

@@ -9,19 +9,19 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
+from ppo_atari.analysis.documents.writing import save
+from ppo_atari.commands.console import Console, say_that_it_is_finished
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.config import Playing, VoirOptions
 from ppo_atari.config.flags import override
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.config.options import Options
 from ppo_atari.errors import Refused, RunFailed, advice_on_pythonpath
-from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.launch.workloads import find_workload
-from ppo_atari.output.writing import save
 from ppo_atari.results.records import RESULT_FILE
 from ppo_atari.runtime.launcher import read_launcher
 from ppo_atari.runtime.siblings import Process, join_launch
 from ppo_atari.runtime.stopping import stop_on_signals
-from ppo_atari.training.console import Console, say_that_it_is_finished
 from ppo_atari.util.folders import check_writable
 from ppo_atari.util.text import counted, printable
 from ppo_atari.util.writing import json_bytes, json_text
@@ -62,9 +62,9 @@ def _move_to_the_callers_directory(launcher: LauncherInfo) -> None:
 
 
 def _train(config: Config, process: Process) -> None:
-    from ppo_atari.training.folder import open_run
     from ppo_atari.training.planning import planned
     from ppo_atari.training.run import start_run
+    from ppo_atari.training.storage.folder import open_run
 
     with open_run(config, process.launcher) as folder:
         if folder.finished:
@@ -137,7 +137,7 @@ def run_eval(words: Sequence[str]) -> None:
     options = command_line.parse(EvalOptions, words, "ppo-atari eval")
     with stop_on_signals() as stop:
         from ppo_atari.training.evaluation import evaluate
-        from ppo_atari.training.policy import load_policy
+        from ppo_atari.training.storage.policy import load_policy
 
         played = evaluate(load_policy(options.checkpoint, None), options, None, stop.check)
     content = played.as_json() | {"checkpoint": str(options.checkpoint)}

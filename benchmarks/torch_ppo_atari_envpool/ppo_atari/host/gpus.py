@@ -9,9 +9,9 @@ from typing import Any
 
 import pynvml
 
+from ppo_atari.config.launch_protocol import HIP_VARIABLES
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.topology import read_kernel_list
-from ppo_atari.launch.protocol import HIP_VARIABLES
 
 
 def list_gpus() -> tuple[str, list[dict[str, Any]]]:

@@ -1,1 +1,1 @@
-"""Starting the processes of a workload, and what a launcher tells them."""
+"""Reading a workload's YAML file, and starting its processes as milabench would."""

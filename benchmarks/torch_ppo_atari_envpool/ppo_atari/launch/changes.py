@@ -10,11 +10,11 @@ from ppo_atari.config.flags import (
     default_values,
     override,
 )
+from ppo_atari.config.launch_protocol import LauncherInfo, by_flag
 from ppo_atari.definitions.shipped import as_workload_changes, source_edits
 from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Refused
 from ppo_atari.launch.expressions import resolve_expressions
-from ppo_atari.launch.protocol import LauncherInfo, by_flag
 from ppo_atari.results import facts
 from ppo_atari.results.facts import Exemption
 from ppo_atari.runtime.launcher import read_launcher

@@ -9,11 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppo_atari.config import RunConfig
-from ppo_atari.errors import ERROR_PREFIX, Refused, RunFailed
-from ppo_atari.host.gpus import list_gpus
-from ppo_atari.host.machine import host_name
-from ppo_atari.launch.changes import workload_changes
-from ppo_atari.launch.protocol import (
+from ppo_atari.config.launch_protocol import (
     BENCH,
     LauncherInfo,
     changed_name,
@@ -22,6 +18,10 @@ from ppo_atari.launch.protocol import (
     slurm_gpus,
     torchrun,
 )
+from ppo_atari.errors import ERROR_PREFIX, Refused, RunFailed
+from ppo_atari.host.gpus import list_gpus
+from ppo_atari.host.machine import host_name
+from ppo_atari.launch.changes import workload_changes
 from ppo_atari.launch.workloads import NamedWorkload
 from ppo_atari.util.writing import json_lines, write_json, write_whole
 

@@ -12,8 +12,8 @@ from operator import attrgetter
 from typing import Any
 
 from ppo_atari.config.flags import Role, TrainingFlags
+from ppo_atari.config.launch_protocol import selects_a_device
 from ppo_atari.config.options import describe, flag
-from ppo_atari.launch.protocol import selects_a_device
 from ppo_atari.results.records import Outcome, StoredResult
 
 Facts = dict[str, Any]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ppo_atari.config import RunConfig
+from ppo_atari.config.launch_protocol import MILABENCH, LauncherInfo
 from ppo_atari.errors import Refused
-from ppo_atari.launch.protocol import MILABENCH, LauncherInfo
 
 URGENT = -1  # The priority of a stream whose kernels go ahead of an ordinary one's.
 TORCH_ADVICE = (

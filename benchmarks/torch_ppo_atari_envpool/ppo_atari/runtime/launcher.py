@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ppo_atari.config.launch_protocol import VARIABLE, LauncherInfo, decoded, slurm_gpus
 from ppo_atari.errors import Refused
-from ppo_atari.launch.protocol import VARIABLE, LauncherInfo, decoded, slurm_gpus
 from ppo_atari.util.slurm_variables import step_kind, tasks_on_node
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.errors import Interrupted, Refused
-from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.runtime.device import identity, name_of
 from ppo_atari.runtime.interfaces import LOOPBACK, only_loopback, reachable_interface
 from ppo_atari.runtime.ranks import RankGroup, Ranks, exchange

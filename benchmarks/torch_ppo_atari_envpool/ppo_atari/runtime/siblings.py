@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 
 from ppo_atari.config.flags import TrainingFlags
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.errors import Interrupted, RunFailed
-from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
 from ppo_atari.runtime.wait_watch import PATIENCE_SECONDS
 from ppo_atari.util.folders import make_folder

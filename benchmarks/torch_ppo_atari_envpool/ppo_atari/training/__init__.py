@@ -1,1 +1,1 @@
-"""One run: planning, the loop, the self-check, checkpoints and evaluation."""
+"""One run: planning, the loop, the probe and evaluation."""

@@ -12,20 +12,20 @@ from torch import nn
 from ppo_atari.config import RunConfig
 from ppo_atari.config.config import CUSTOM_ENVS, Playing
 from ppo_atari.config.flags import PROTOCOL
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.envs.atari import AtariFactory, find_envs
 from ppo_atari.envs.base import EnvFactory, FinishedGame, Frames, Pool
 from ppo_atari.envs.description import ALE_CLASS, could_be_the_same_game, describe_atari_game
 from ppo_atari.errors import Refused
 from ppo_atari.host.cpus import find_budget
-from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks.base import forward
 from ppo_atari.results.evaluation import Evaluation
 from ppo_atari.runtime import device as devices
 from ppo_atari.runtime.stopping import Check
 from ppo_atari.runtime.torch_settings import torch_settings
-from ppo_atari.training.checkpoint import Model
 from ppo_atari.training.loop import Seeds
-from ppo_atari.training.policy import Origin, origin_of
+from ppo_atari.training.storage.checkpoint import Model
+from ppo_atari.training.storage.policy import Origin, origin_of
 from ppo_atari.training.video import check_encoder, save_video, video_recorder
 
 MOST_ENVS = 16

@@ -22,7 +22,7 @@ from ppo_atari.results.records import Limit
 from ppo_atari.runtime.device import is_accelerator, release_cached_memory, synchronize
 from ppo_atari.runtime.ranks import Ranks
 from ppo_atari.runtime.stopping import Check
-from ppo_atari.training.whole_device import TOLERANCE, deviation
+from ppo_atari.training.self_check.whole_device import TOLERANCE, deviation
 
 FEWEST_ENVS = 32
 ENVS_PER_CPU = 4

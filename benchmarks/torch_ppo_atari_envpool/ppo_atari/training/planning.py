@@ -12,6 +12,7 @@ from ppo_atari.algorithms import ALGORITHMS, AlgorithmFactory, make_algorithm
 from ppo_atari.algorithms.base import Algorithm
 from ppo_atari.config import ResolvedConfig, RunConfig
 from ppo_atari.config.flags import OnRanks, flags_marked
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.config.options import flag
 from ppo_atari.definitions.shipped import (
     describe_edit,
@@ -25,7 +26,6 @@ from ppo_atari.envs.base import EnvFactory
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import CpuBudget, find_budget, pinned
 from ppo_atari.host.memory import check_fits
-from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.networks import NETWORKS, find_architecture
 from ppo_atari.networks.base import Architecture, NetworkFactory, Weights, constructor_of, forward
 from ppo_atari.results import facts
@@ -35,7 +35,7 @@ from ppo_atari.runtime.rendezvous import join_ranks
 from ppo_atari.runtime.siblings import Process
 from ppo_atari.runtime.torch_settings import torch_settings
 from ppo_atari.training.loop import checked_learning_rate
-from ppo_atari.training.policy import load_initial_weights
+from ppo_atari.training.storage.policy import load_initial_weights
 from ppo_atari.training.video import check_encoder
 from ppo_atari.util import extras
 from ppo_atari.util.text import counted

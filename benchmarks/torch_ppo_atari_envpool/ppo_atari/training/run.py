@@ -31,16 +31,16 @@ from ppo_atari.results.records import Limit, Resources, StoredResult
 from ppo_atari.results.segments import split_into_segments
 from ppo_atari.runtime import device as devices
 from ppo_atari.training import limit
-from ppo_atari.training.checkpoint import Checkpoint, check_state_fits
-from ppo_atari.training.folder import OpenRun, choose_folder
 from ppo_atari.training.loop import Loop, Seeds
 from ppo_atari.training.meters import Meters, describe_gpu
 from ppo_atari.training.planning import Plan
-from ppo_atari.training.policy import Origin, as_policy, digest_of
-from ppo_atari.training.recorder import Recorder, explained_failures
-from ppo_atari.training.resumed_flags import announce_a_greater_length
-from ppo_atari.training.self_check import SelfCheck
-from ppo_atari.training.state import RunState
+from ppo_atari.training.self_check.check import SelfCheck
+from ppo_atari.training.storage.checkpoint import Checkpoint, check_state_fits
+from ppo_atari.training.storage.folder import OpenRun, choose_folder
+from ppo_atari.training.storage.policy import Origin, as_policy, digest_of
+from ppo_atari.training.storage.recorder import Recorder, explained_failures
+from ppo_atari.training.storage.resumed_flags import announce_a_greater_length
+from ppo_atari.training.storage.state import RunState
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from voir.helpers import current_overseer
 from voir.instruments.cpu import cpu_monitor
 
 from ppo_atari.config.config import VoirOptions
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.host.gpus import list_gpus
-from ppo_atari.launch.protocol import LauncherInfo
 from ppo_atari.util.threads import start_thread
 
 if TYPE_CHECKING:

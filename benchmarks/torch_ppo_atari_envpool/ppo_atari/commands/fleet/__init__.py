@@ -1,1 +1,1 @@
-"""`ppo-atari fleet` and `accept`: which nodes of a cluster pass."""
+"""`ppo-atari fleet`: which nodes of a cluster pass."""

@@ -9,22 +9,27 @@ from typing import Annotated
 
 from tyro.conf import Positional
 
-from ppo_atari.commands.fleet.hosts import read_hosts
+from ppo_atari.analysis.documents.writing import Outputs, save_new
+from ppo_atari.analysis.reading.workload_names import is_selected
+from ppo_atari.analysis.verdicts.acceptance import (
+    AcceptFolder,
+    StoredTerms,
+    accept_folders,
+    load_attempts,
+)
+from ppo_atari.analysis.verdicts.baseline import baseline_bytes, read_contracts
+from ppo_atari.analysis.verdicts.findings import DEFAULT_TOLERANCE, Verdict
+from ppo_atari.analysis.verdicts.fleet import Fleet, Terms
+from ppo_atari.cluster.hosts import read_hosts
 from ppo_atari.commands.fleet.page import fleet_document
 from ppo_atari.commands.fleet.records import CSV_COLUMNS
 from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed, VerdictFailed
-from ppo_atari.measurements.workload_names import is_selected
-from ppo_atari.output.writing import Outputs, save_new
 from ppo_atari.util.folders import check_writable
 from ppo_atari.util.reading import read_json
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import listed
-from ppo_atari.verdicts.acceptance import AcceptFolder, StoredTerms, accept_folders, load_attempts
-from ppo_atari.verdicts.baseline import baseline_bytes, read_contracts
-from ppo_atari.verdicts.fleet import Fleet, Terms
-from ppo_atari.verdicts.policy import DEFAULT_TOLERANCE, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)

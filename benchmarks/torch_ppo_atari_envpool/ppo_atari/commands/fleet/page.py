@@ -4,17 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from ppo_atari.commands.fleet.records import (
-    JudgedGpu,
-    fleet_data,
-    fleet_sheet,
-    judged_gpus,
-)
-from ppo_atari.commands.fleet.scope import inventory_section, name_hosts, terms_section
-from ppo_atari.measurements.explanation import describe_dates
-from ppo_atari.measurements.rows import describe_gpu, grouped
-from ppo_atari.measurements.workload_names import short_name
-from ppo_atari.output.document import (
+from ppo_atari.analysis.documents.document import (
     Block,
     Cell,
     Chart,
@@ -27,11 +17,21 @@ from ppo_atari.output.document import (
     Text,
     ToPaste,
 )
+from ppo_atari.analysis.explanation import describe_dates
+from ppo_atari.analysis.reading.rows import describe_gpu, grouped
+from ppo_atari.analysis.reading.workload_names import short_name
+from ppo_atari.analysis.verdicts.assessment import ALL_RANKS
+from ppo_atari.analysis.verdicts.findings import Finding, Kind, Verdict, problems, verdict_of
+from ppo_atari.analysis.verdicts.fleet import EarlierFailure, Fleet, Node
+from ppo_atari.commands.fleet.records import (
+    JudgedGpu,
+    fleet_data,
+    fleet_sheet,
+    judged_gpus,
+)
+from ppo_atari.commands.fleet.scope import inventory_section, name_hosts, terms_section
 from ppo_atari.util.hostlist import compress_hosts
 from ppo_atari.util.text import counted, figure, listed, natural_order
-from ppo_atari.verdicts.assessment import ALL_RANKS
-from ppo_atari.verdicts.fleet import EarlierFailure, Fleet, Node
-from ppo_atari.verdicts.policy import Finding, Kind, Verdict, problems, verdict_of
 
 _WITHOUT_A_RATE = (Kind.FAILED, Kind.MISSING_DEVICE, Kind.MISSING_NODE)
 _LEGEND = (

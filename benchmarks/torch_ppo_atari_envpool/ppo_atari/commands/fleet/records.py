@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ppo_atari.analysis.verdicts.assessment import Gpu
+from ppo_atari.analysis.verdicts.findings import Finding, Verdict, problems, verdict_of
+from ppo_atari.analysis.verdicts.fleet import Fleet, Node
 from ppo_atari.util.hostlist import for_slurm
-from ppo_atari.verdicts.assessment import Gpu
-from ppo_atari.verdicts.fleet import Fleet, Node
-from ppo_atari.verdicts.policy import Finding, Verdict, problems, verdict_of
 
 CSV_COLUMNS = (
     *("host", "device", "workload", "name", "uuid", "rate", "of_yardstick", "joules_per_step"),

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from statistics import median
 
-from ppo_atari.measurements.explanation import describe_dates
-from ppo_atari.measurements.rows import Measurement, grouped
-from ppo_atari.measurements.workload_names import short_name
-from ppo_atari.output.document import Block, Facts, Heading, Note, Table, Text
+from ppo_atari.analysis.documents.document import Block, Facts, Heading, Note, Table, Text
+from ppo_atari.analysis.explanation import describe_dates
+from ppo_atari.analysis.reading.rows import Measurement, grouped
+from ppo_atari.analysis.reading.workload_names import short_name
+from ppo_atari.analysis.verdicts.checks import NOTABLE_CHANGE
+from ppo_atari.analysis.verdicts.fleet import Fleet, WorkloadJudge
 from ppo_atari.results.facts import differences, label, readable
 from ppo_atari.results.records import GpuHealth
 from ppo_atari.util.hostlist import compress_hosts
 from ppo_atari.util.text import counted, figure, listed
-from ppo_atari.verdicts.checks import NOTABLE_CHANGE
-from ppo_atari.verdicts.fleet import Fleet, WorkloadJudge
 
 _NOT_TESTED = (
     "Not tested: the links between GPUs and between nodes, storage, most of each GPU's memory, "

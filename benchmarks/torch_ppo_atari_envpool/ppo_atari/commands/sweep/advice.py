@@ -5,23 +5,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ppo_atari.measurements import explanation
-from ppo_atari.measurements.aggregate import Aggregate, aggregate
-from ppo_atari.measurements.loading import load_run
-from ppo_atari.measurements.milabench_columns import columns_of
-from ppo_atari.measurements.rows import Measurement, grouped
-from ppo_atari.measurements.uncertainty import factor_either_way
-from ppo_atari.output.document import Block, Chart, Charts, Document, Facts, Line, Note, Table, Text
+from ppo_atari.analysis import explanation
+from ppo_atari.analysis.documents.document import (
+    Block,
+    Chart,
+    Charts,
+    Document,
+    Facts,
+    Line,
+    Note,
+    Table,
+    Text,
+)
+from ppo_atari.analysis.reading.loading import load_run
+from ppo_atari.analysis.reading.milabench_columns import columns_of
+from ppo_atari.analysis.reading.rows import Measurement, grouped
+from ppo_atari.analysis.statistics import noise
+from ppo_atari.analysis.statistics.aggregate import Aggregate, aggregate
+from ppo_atari.analysis.statistics.uncertainty import factor_either_way
+from ppo_atari.analysis.verdicts.assessment import assess_run
+from ppo_atari.analysis.verdicts.comparison import CANNOT_TELL
+from ppo_atari.analysis.verdicts.findings import Finding, Verdict, verdict_of
 from ppo_atari.results.facts import CONDITIONS, Exemption, describe_differences, differences, select
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.util.reading import read_record
 from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted, figure
-from ppo_atari.verdicts import noise
-from ppo_atari.verdicts.assessment import assess_run
-from ppo_atari.verdicts.comparison import CANNOT_TELL
-from ppo_atari.verdicts.policy import Finding, Verdict, verdict_of
 
 GOOD_ENOUGH = 0.95
 

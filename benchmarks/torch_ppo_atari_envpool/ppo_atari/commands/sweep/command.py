@@ -11,7 +11,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from ppo_atari.analysis.documents.writing import Outputs
+from ppo_atari.analysis.verdicts.checks import check_run
+from ppo_atari.analysis.verdicts.findings import BUSY_CPUS, DISTURBANCES, Verdict
 from ppo_atari.commands.sweep.advice import Reading, rows_of
+from ppo_atari.commands.sweep.runner import SweepRunner
 from ppo_atari.config import Config, RunConfig, command_line
 from ppo_atari.config.config import ENVS_PER_CPU_WITH_ACCELERATOR
 from ppo_atari.config.flags import UNSTATED_MINIBATCHES, NetworkWidth, override
@@ -21,9 +25,7 @@ from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.gpus import list_gpus
 from ppo_atari.host.machine import describe_machine
-from ppo_atari.launch.sweep_runner import SweepRunner
 from ppo_atari.launch.workloads import NamedWorkload, find_workload
-from ppo_atari.output.writing import Outputs
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE, SWEEP_PLOT_FILE
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.runtime.stopping import stop_on_signals
@@ -38,8 +40,6 @@ from ppo_atari.util.progress import ProgressBar
 from ppo_atari.util.reading import read_record
 from ppo_atari.util.records import Range
 from ppo_atari.util.writing import json_bytes
-from ppo_atari.verdicts.checks import check_run
-from ppo_atari.verdicts.policy import BUSY_CPUS, DISTURBANCES, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def run(words: Sequence[str]) -> None:
         variables = workload.variables if workload else {}
         _measure(sweep, SweepRunner({"checkpoint_every": 0} | flags, variables, share), folder)
         reading = _save(sweep, folder)
-        from ppo_atari.output.charts import picture  # matplotlib is slow to load.
+        from ppo_atari.analysis.documents.charts import picture  # matplotlib is slow to load.
 
         folder.write(SWEEP_PLOT_FILE, picture(reading.chart(), "png"))
     outputs.write(reading.document())

@@ -1,0 +1,1 @@
+"""Measuring a cluster for `accept`: its hosts, and a Slurm job for each."""
