@@ -7,6 +7,7 @@ define DEVELOPMENT_HELP
 
 Development
   make test          linters, type checks and tests
+  make test-quick    the same, without the tests that start processes
   make lint          linters and type checks
   make perf          speed beside other trainers, or another commit
   make perf-gpu      speed on a GPU, beside other trainers, and of each workload
@@ -14,14 +15,19 @@ Development
   make check-wheel   build the wheel, and run it in a clean environment
 endef
 
-.PHONY: test lint test-tools perf perf-gpu perf-verdicts check-wheel
+.PHONY: test test-quick lint test-tools perf perf-gpu perf-verdicts check-wheel
 
 help::
 	@:$(info $(DEVELOPMENT_HELP))
 
 # Tests run side by side, where OpenMP's threads would spin while they wait for a core.
+PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
 test: lint
-	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST)
+
+test-quick: lint
+	$(PYTEST) -m "not slow"
 
 lint: test-tools
 	$(BIN)/ruff check
@@ -39,7 +45,6 @@ perf:
 perf-gpu:
 	@$(TARGETS) extra peers
 	$(BIN)/python -m perf.gpu $(value ARGS)
-
 
 perf-verdicts: test-tools
 	@$(BIN)/python -m perf.verdicts $(value ARGS)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import Final
 
 import torch
 
@@ -35,7 +36,7 @@ from .trainers import installed_peers
 DEFAULT = "default"
 _OURS = ["-m", "perf.trainers.ours"]
 # The peers' convolutions are in tf32, as torch's are by default. So that is the same work.
-_PRECISION = "tf32"
+_PRECISION: Final = "tf32"
 _STEPS = 64
 _WARMUP = 2
 _STEPS_OF_A_WORKLOAD = 2**16

@@ -19,7 +19,7 @@ from ppo_atari.config import Config, ResolvedConfig
 from ppo_atari.engines.fast.engine import FastEngine, run_out
 from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.host.cpus import find_budget
-from ppo_atari.results.parts import read_parts
+from ppo_atari.results.segments import read_parts
 from ppo_atari.training.loop import Seeds
 from ppo_atari.training.storage.folder import OpenRun
 from ppo_atari.training.storage.recorder import Files

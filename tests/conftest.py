@@ -29,12 +29,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# A shell ignores SIGINT in what it starts in the background, and the children would inherit that.
+# A shell ignores SIGINT and SIGQUIT in what it starts in the background, and nohup ignores SIGHUP.
+# Children would inherit that. They do not inherit a handler, so one that does nothing stands in.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+for number in (signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if {"start_child", "simulators", "slurm"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("milabench"):  # The first of them installs torch.
             item.add_marker(pytest.mark.timeout(2400))
 

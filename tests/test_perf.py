@@ -17,6 +17,8 @@ from ppo_atari import Config, RunFailed
 from ppo_atari.results.records import Limit, Machine
 from support import strict
 
+pytestmark = pytest.mark.slow
+
 TINY = Work(envs=1, minibatches=1, measured=2, steps=4)
 
 

@@ -42,7 +42,7 @@ class PpoAtari(Package):
 
     @property
     def argv(self) -> Any:
-        return entries.flags_that_run(super().argv)
+        return [*super().argv, *entries.typed_words()]
 
     async def install(self) -> None:
         for warning in entries.install_warnings(self.config, option):

@@ -14,7 +14,7 @@ import pytest
 import cluster
 import fleets
 from ppo_atari.cluster import jobs
-from ppo_atari.cluster.slurm import Job, Node
+from ppo_atari.cluster.slurm import NodeState, QueuedJob
 from ppo_atari.commands import accept as accept_command
 from support import ROOT, strict
 
@@ -154,7 +154,10 @@ def test_it_does_not_wait_for_a_job_that_cannot_start(slurm, accept, run, sbatch
     ],
 )
 def test_a_node_that_is_on_its_way_back_is_waited_for(state, is_down, is_stuck):
-    node, job = Node(state, "none"), Job("1", "PENDING", "ReqNodeNotAvail, UnavailableNodes:n1")
+    node, job = (
+        NodeState(state, "none"),
+        QueuedJob("1", "PENDING", "ReqNodeNotAvail, UnavailableNodes:n1"),
+    )
     assert (node.is_down, job.is_stuck(node)) == (is_down, is_stuck)
 
 
@@ -395,11 +398,11 @@ def test_a_reservation_that_ends_is_no_fault_of_the_node(slurm, accept, fork, jo
     ],
 )
 def test_a_time_out_counts_only_if_the_job_had_its_whole_limit(used, limit, is_whole):
-    assert Job("1", "TIMEOUT", "TimeLimit", "n1", used, limit).had_all_its_time == is_whole
+    assert QueuedJob("1", "TIMEOUT", "TimeLimit", "n1", used, limit).had_all_its_time == is_whole
 
 
 def test_a_state_that_we_do_not_know_is_not_waited_on():
-    assert Job("1", "A_NEW_STATE", "None").is_stuck(Node("idle", "none"))
+    assert QueuedJob("1", "A_NEW_STATE", "None").is_stuck(NodeState("idle", "none"))
 
 
 def test_a_reason_of_two_lines_and_an_empty_partition_are_read(slurm, accept, run):

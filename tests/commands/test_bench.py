@@ -42,7 +42,7 @@ from support import (
     words,
 )
 
-pytestmark = pytest.mark.toy_atari
+pytestmark = [pytest.mark.toy_atari, pytest.mark.slow]
 
 NAME = "torch_ppo_atari_envpool"
 RUN = Path("base/runs/run")
@@ -97,7 +97,7 @@ def test_an_entrys_voir_options_and_variables_apply_and_the_log_holds_the_flags_
         b"hunter2" in file.read_bytes() for file in Path().glob("*/**/*.*") if file.is_file()
     )
     command = events_in(log_of(0), "start")[0]["command"]
-    assert [word for word in command if word.startswith("--num-envs")] == ["--num-envs=2"]
+    assert [word for word in command if word.startswith("--num-envs")][-1] == "--num-envs=2"
     (entry,) = events_in(log_of(0), "config")
     assert (entry["name"].startswith(f"{NAME}-changed-"), entry["weight"]) == (True, 0)
     for select in (NAME, entry["name"]):

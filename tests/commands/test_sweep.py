@@ -122,7 +122,7 @@ def test_flat_rates_with_noise_are_seldom_given_a_wrong_count():
 
 def test_a_killed_point_is_not_blamed_on_its_last_warning(monkeypatch):
     Path("main.py").write_text("import os; os.write(2, b'warning: a'); os.kill(os.getpid(), 9)")
-    monkeypatch.setattr(f"{RUNNER}.PACK", Path())
+    monkeypatch.setattr(f"{RUNNER}.PACK", Path.cwd())
     _, cause = train_afresh([], list(os.sched_getaffinity(0)), {}, StopRequest())
     assert "killed by signal 9" in cause
 

@@ -18,7 +18,7 @@ from ppo_atari.config.flags import (
     flags_marked,
     override,
 )
-from ppo_atari.config.launch_protocol import LauncherInfo, overridden
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.launch.workloads import read_workload
 from ppo_atari.util.folders import PACK
 from support import SHORT
@@ -132,7 +132,7 @@ def test_a_length_in_steps_is_not_lost_silently(caplog, changes, ranks, warns):
 @pytest.mark.parametrize("typed", [[], ["--num-iterations=50"], ["--total-timesteps=999999"]])
 def test_no_shipped_workload_has_two_lengths_whichever_the_user_types(typed):
     for path in [PACK / "dev.yaml", *PACK.glob("configs/*.yaml")]:
-        words = overridden(read_workload(path).argv, typed)
+        words = [*read_workload(path).argv, *typed]
         config = read_flags(words, LauncherInfo(typed_flags=typed), VoirOptions())
         assert config.num_iterations is None or config.total_timesteps is None
 

@@ -39,7 +39,7 @@ def test_each_rollout_is_played_with_the_weights_from_one_update_earlier(trainee
         return targets(trajectory)
 
     made.engine.algorithm.targets, lags = noting, []
-    for iteration in Loop(made.engine, made.seeds, RunCounters()).measure():
+    for iteration in Loop(made.engine, made.seeds, RunCounters()).iterations(warmup=False):
         weights.append(made.engine.state().weights)
         lags.append(iteration.policy_lag)
         assert sum(iteration.phases.values()) == pytest.approx(iteration.seconds)

@@ -8,6 +8,8 @@ from ppo_atari.envs.game_names import atari_ids, resolve_game
 from support import SHORT, lines_in, result_in, words
 from toys import Steady, vector
 
+pytestmark = pytest.mark.slow
+
 
 def play(game, steps, limit=27_000):
     source, generator = (

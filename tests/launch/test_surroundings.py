@@ -13,7 +13,7 @@ from ppo_atari.launch.workloads import read_workload
 from ppo_atari.util.records import to_json
 from support import POD, PPO_ATARI, SECRETS, SHORT, result_in, strict, words
 
-pytestmark = pytest.mark.toy_atari
+pytestmark = [pytest.mark.toy_atari, pytest.mark.slow]
 
 
 def test_a_tuning_variable_is_stored_and_compared_and_no_secret_is(run, monkeypatch):

@@ -12,10 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from ppo_atari.commands.train import read_flags
 from ppo_atari.config import Config
-from ppo_atari.config.flags import Hides, flags_marked
-from ppo_atari.config.launch_protocol import HIDING
-from ppo_atari.config.options import describe, flag
+from ppo_atari.config.config import VoirOptions
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.launch.expressions import resolve_expressions
 from ppo_atari.runtime.launcher import read_launcher
@@ -98,13 +97,14 @@ def test_a_setting_that_cannot_be_honoured_is_named(run, monkeypatch, changes, g
 def test_the_typed_flags_replace_the_entrys_and_cross_milabench_unchanged(monkeypatch):
     typed = ["--no-probe", "--total_timesteps=9", "--exp-name", "auto {run}", "--resume=expr"]
     monkeypatch.setenv("PPO_ATARI_ARGS", shlex.join(typed))
-    words = entries.flags_that_run(["--num-iterations", "33", "--seed", "2", "--probe"])
-    assert [resolve_expressions(word, "") for word in words] == ["--seed", "2", *typed]
-
-
-def test_the_protocol_knows_which_flags_hide_others():
-    names = describe(Config)
-    assert {flag(a): flag(b) for b in names for a in flags_marked(Hides(b))} == HIDING
+    words = ["--num-iterations", "33", "--seed", "2", "--probe"]
+    variables = entries.launch_variables(ENTRY, options(), words, [], None)
+    crossed = {name: resolve_expressions(text, "") for name, text in variables.items()}
+    words += [resolve_expressions(word, "") for word in entries.typed_words()]
+    flags = read_flags(words, read_launcher(crossed), VoirOptions())
+    assert flags == Config(
+        seed=2, probe=False, total_timesteps=9, exp_name="auto {run}", resume="expr"
+    )
 
 
 def test_it_loads_where_nothing_is_installed(spawn):

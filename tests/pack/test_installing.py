@@ -15,6 +15,8 @@ import yaml
 from ppo_atari.util.folders import PACK
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 installing = runpy.run_path(str(PACK / "tools" / "installing.py"))
 InstallError = installing["InstallError"]
 

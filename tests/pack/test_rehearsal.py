@@ -9,7 +9,7 @@ import pretend_node
 from ppo_atari.util.folders import PACK
 from support import MILABENCH, PPO_ATARI, ROOT, SMALL, result_in, strict, words
 
-pytestmark = [pytest.mark.toy_atari, pytest.mark.two_cpus]
+pytestmark = [pytest.mark.toy_atari, pytest.mark.two_cpus, pytest.mark.slow]
 
 NAME = "torch_ppo_atari_envpool"
 SIZES = [*words(SMALL, device=None, num_iterations=11, warmup_iterations=1), "--no-probe"]

@@ -47,16 +47,16 @@ def test_1024_steps_in_two_seconds_are_512_a_second(trainee, done_before):
     counters = RunCounters(done_before, steps, seconds, done_before, steps, seconds)
     loop, clock = slowed_loop(made, counters)
     clock.skip(1e6)
-    assert [iteration.warmup for iteration in loop.warm_up()] == [True]
+    assert [iteration.warmup for iteration in loop.iterations(warmup=True)] == [True]
     clock.skip(30)  # Waiting for siblings.
-    assert [iteration.steps_per_second for iteration in loop.measure()] == [512, 512]
+    assert [iteration.steps_per_second for iteration in loop.iterations(warmup=False)] == [512, 512]
     assert (counters.steps_per_second, counters.steps) == (512, steps + 3072)
 
 
 def test_recording_is_inside_the_clock(trainee):
     made = trainee(cues(2), num_iterations=3, warmup_iterations=0)
     (loop, clock), seconds = slowed_loop(made, RunCounters()), []
-    for iteration in loop.measure():
+    for iteration in loop.iterations(warmup=False):
         seconds.append(iteration.seconds)
         clock.skip(0.5)
     assert seconds == [2, 2.5, 2.5]

@@ -38,7 +38,7 @@ _ENTRY_POINTS = {
     "prepare": "train:run_prepare",
     "eval": "train:run_eval",
     "fleet": "fleet.command:run",
-    "accept": "fleet.accept:run",
+    "accept": "accept:run",
     "sweep": "sweep.command:run",
 }
 _TRAINING_COMMANDS = ("train", "bench", "sweep")

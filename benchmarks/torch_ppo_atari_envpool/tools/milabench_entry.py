@@ -103,10 +103,9 @@ def run_warnings(entry: Entry, option: Option, argv: str, gpus: Sequence[Entry])
         yield "torchrun.backend does not apply: the ranks meet at the first node"
 
 
-def flags_that_run(entry_flags: Sequence[str]) -> list[str]:
-    """Return the entry's flags, overridden by those of `make ARGS=...`."""
-    typed = [_literal(word) for word in _typed_flags()]
-    return list(protocol["overridden"](entry_flags, typed))
+def typed_words() -> list[str]:
+    """Return the flags of `make ARGS=...`, to follow the entry's on the command line."""
+    return [_literal(word) for word in _typed_flags()]
 
 
 def named_for_its_flags(entry: Entry, entry_flags: Sequence[str], has_gpus: bool) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import random
 import shutil
 from contextlib import suppress
 from functools import partial
@@ -23,7 +24,7 @@ from ppo_atari.util.writing import WriteFailed
 from remote import as_ranks
 from support import lines_in, result_in
 
-pytestmark = pytest.mark.toy_atari
+pytestmark = [pytest.mark.toy_atari, pytest.mark.slow]
 
 OUT = Path("out")
 LONGER = {"resume": "out", "num_iterations": 5}
@@ -51,17 +52,17 @@ def assert_whole(iterations, ranks=1):
     assert (OUT / "model.pt").exists()
 
 
-@settings(max_examples=1)
-@given(torn=st.floats(0.2, 0.9))
 @pytest.mark.parametrize(
     ("every", "last_check"), [(1, None), (2, None), (2, Diverged("it differs"))], ids=str
 )
-def test_a_kill_at_any_write_loses_nothing(every, last_check, torn):
+def test_a_kill_at_any_write_loses_nothing(every, last_check):
+    """Every write is tried, each torn at another place."""
+    generator = random.Random(f"{every} {last_check}")
     flags = AUTO | {"checkpoint_every": every}
     # A run that diverges differs from a valid one only in its last writes.
     for at_write in itertools.count(16 if last_check else 0):
         shutil.rmtree(OUT, ignore_errors=True)
-        was_killed = False
+        was_killed, torn = False, generator.uniform(0, 0.999)
         with suppress(Diverged):
             was_killed = is_killed(flags, at_write, torn, load=CONTENDED, last_check=last_check)
         if not was_killed:

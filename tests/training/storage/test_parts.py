@@ -12,9 +12,9 @@ import ppo_atari
 from cutting import AUTO, cut_short, life
 from ppo_atari import Config, RunFailed
 from ppo_atari.errors import Diverged
-from ppo_atari.results.parts import Part, read_parts
+from ppo_atari.results.parts import Part
 from ppo_atari.results.records import GpuHealth, Resources
-from ppo_atari.results.segments import result_of
+from ppo_atari.results.segments import read_parts, result_of
 from ppo_atari.training.storage import folder
 from ppo_atari.training.storage.checkpoint import load_checkpoint
 from support import FORMAT_1, lines_in, result_in, strict, words

@@ -174,7 +174,11 @@ def v_trace(log_ratio: Tensor, values: Tensor, rows: ImpalaTargets, trace_decay:
 
 
 def _discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
-    """x[t] = terms[t] + factors[t] x[t + 1]. Each pass doubles the steps that a sum covers."""
+    """Return x, where x[t] = terms[t] + factors[t] x[t + 1].
+
+    This is a parallel scan (Hillis and Steele 1986). Each pass doubles the steps that a sum covers,
+    so 20 steps take 5 passes, where a loop over time would launch 20 kernels.
+    """
     covered = 1
     while covered < terms.shape[-1]:
         terms = torch.addcmul(terms, factors, _later(terms, covered))

@@ -140,7 +140,7 @@ def _on_an_accelerator(measured: Aggregate, flags: TrainingFlags, phase: str) ->
         return f"the GPU's load was only {load:.0%}, so more CPUs for each GPU would help"
     result = measured.rows[0].result
     remedies = ["a faster CPU core"]
-    if result.resources.device.startswith("cuda") and not result.used_graphs:
+    if result.resources.device.startswith("cuda") and not result.resources.cudagraphs:
         remedies.insert(0, "--cudagraphs")
     return (
         f"the GPU's load was only {load:.0%}, and the host's launching of kernels limits it, so "
@@ -194,7 +194,8 @@ def describe_workload(row: Measurement) -> str:
         parts.append(f"{row.ranks} ranks")
     if row.workload and row.workload.engine:
         parts.append(f"engine {row.workload.engine} on {row.result.resources.device}")
-    if row.result.used_graphs and not flags.cudagraphs:  # The engine names them if they were given.
+    # The engine names the graphs if they were given.
+    if row.result.resources.cudagraphs and not flags.cudagraphs:
         parts.append("CUDA graphs")
     if row.result.edits:
         parts.append(row.result.edits)

@@ -8,11 +8,11 @@ from contextlib import closing
 
 from ppo_atari.analysis.verdicts.acceptance import (
     CUT_SHORT,
-    LAST_WORDS,
     NO_SUCH_NODE,
     NODE_DOWN,
     NOT_STARTED,
     RECORD_FILE,
+    STATUS_LINE,
     STOPPED,
     WITHDRAWN,
     AcceptFolder,
@@ -40,8 +40,8 @@ class Jobs:
         self._sbatch = sbatch
         self._stop = stop
         self._prefix = f"ppo-atari.{folder.record.token}."
-        self._nodes: dict[str, slurm.Node] = {}
-        self._active: dict[str, slurm.Job] = {}
+        self._nodes: dict[str, slurm.NodeState] = {}
+        self._active: dict[str, slurm.QueuedJob] = {}
         self._stuck_since: float | None = None
 
     def measure(self, call: Call, hosts: Sequence[str]) -> None:
@@ -93,22 +93,21 @@ class Jobs:
 
     def check_options(self, call: Call) -> None:
         """Refuse --sbatch if Slurm would take its job on no node, although some are up."""
-        if all(self._is_down_or_unknown(host) for host in call.hosts):
+        known_nodes = [self._nodes[host] for host in call.hosts if host in self._nodes]
+        if all(node.is_down for node in known_nodes):
             return
         try:
             slurm.submit([*self._sbatch, "--test-only"], "#!/bin/sh\n")
         except RunFailed as refusal:
             raise Refused(f"{refusal}: correct --sbatch, or wait until Slurm can take it") from None
 
-    def _is_down_or_unknown(self, host: str) -> bool:
-        return host not in self._nodes or self._nodes[host].is_down
-
     def _submit_all(self, call: Call, hosts: Sequence[str]) -> list[str]:
         """Return the hosts to try again once a job has ended, as Slurm may limit their number."""
         refused = {}
         for host in hosts:
             self._stop.check()
-            job = self._next_job(call, host)
+            numbers = [job.number for job in self._folder.record.jobs.values() if job.host == host]
+            job = Job(host, max(numbers, default=0) + 1, call.workloads, time.time())
             if host not in self._nodes:
                 self._record(call, job, NO_SUCH_NODE, "Slurm knows no such node")
                 continue
@@ -136,11 +135,6 @@ class Jobs:
                 self._record(call, job, NOT_STARTED, refusal)
         return waiting
 
-    def _next_job(self, call: Call, host: str) -> Job:
-        jobs = self._folder.record.jobs.values()
-        numbers = [job.number for job in jobs if job.host == host]
-        return Job(host, max(numbers, default=0) + 1, call.workloads, time.time())
-
     def _record(self, call: Call, job: Job, ending: str | None = None, reason: str = "") -> None:
         job.ending, job.reason = ending, reason
         self._folder.record.jobs[job.name] = job
@@ -166,7 +160,7 @@ class Jobs:
         for place, words in enumerate(call.commands, start=1):
             command = shlex.join([*bench, f"--run-name={job.name}.{place}", *words])
             lines.append(f"{command} || status=$?")
-        lines += [f'echo "{LAST_WORDS} $status"', "exit $status", ""]
+        lines += [f'echo "{STATUS_LINE} $status"', "exit $status", ""]
         return "\n".join(lines)
 
     def _poll(self, pause: float) -> None:
@@ -231,7 +225,7 @@ def _host_of(job_name: str) -> str:
     return job_name.rpartition(".")[0]
 
 
-def _ending_of(state: slurm.Job) -> tuple[str, str]:
+def _ending_of(state: slurm.QueuedJob) -> tuple[str, str]:
     """Return a job's ending and its reason. A node answers only for a job that had its chance."""
     if not state.nodes and state.state not in ("BOOT_FAIL", "NODE_FAIL"):
         return NOT_STARTED, f"{state.state}, for Slurm's reason: {state.reason}"

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -11,6 +12,12 @@ from typing import NamedTuple
 
 from ppo_atari.config.launch_protocol import selects_a_device
 from ppo_atari.errors import Refused, RunFailed
+
+TIME_LIMIT = "2:00:00"
+_NOT_FOR_SBATCH = (
+    *("--array", "-a", "--clusters", "-M", "--wait", "-W", "--wrap", "--test-only"),
+    *("--help", "-h", "--usage", "--version", "-V"),
+)
 
 _ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"),
@@ -41,7 +48,7 @@ _VARIABLES_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _NEW_RECORD = "<ppo-atari>"
 
 
-class Node(NamedTuple):
+class NodeState(NamedTuple):
     state: str
     reason: str
 
@@ -51,7 +58,7 @@ class Node(NamedTuple):
         return bool(_DOWN.fullmatch(self.state))
 
 
-class Job(NamedTuple):
+class QueuedJob(NamedTuple):
     id: str
     state: str
     reason: str
@@ -72,7 +79,7 @@ class Job(NamedTuple):
     def is_pending(self) -> bool:
         return self.state == "PENDING"
 
-    def is_stuck(self, node: Node | None) -> bool:
+    def is_stuck(self, node: NodeState | None) -> bool:
         """Tell whether it is held up by something that waiting will not remove."""
         if not self.is_pending:
             return self.state not in _UNDER_WAY
@@ -101,17 +108,34 @@ def require() -> None:
             )
 
 
-def nodes() -> dict[str, Node]:
+def sbatch_options(text: str | None) -> list[str]:
+    """Return the options of --sbatch after our defaults, or refuse them."""
+    try:
+        given = shlex.split(text or "")
+    except ValueError as error:
+        raise Refused(f"--sbatch {text!r} cannot be split into words: {error}") from None
+    for word in given:
+        # sbatch takes any start of a long option, and a short one's value may follow at once.
+        name = word.partition("=")[0] if word.startswith("--") else word[:2]
+        if len(name) > 1 and any(refused.startswith(name) for refused in _NOT_FOR_SBATCH):
+            raise Refused(
+                f"--sbatch {word}: accept submits and follows one job for each host; drop it"
+            )
+    all_memory = [] if any(word.startswith("--mem") for word in given) else ["--mem=0"]
+    return [f"--time={TIME_LIMIT}", *all_memory, *given]
+
+
+def nodes() -> dict[str, NodeState]:
     by_name = {}
     # A reason can have several lines, so each node's record starts with a mark.
     output = _call("sinfo", "--all", "--Node", "--noheader", f"--format={_NEW_RECORD}%N|%T|%E")
     for record in output.split(_NEW_RECORD)[1:]:
         name, state, reason = record.split("|", 2)
-        by_name[name] = Node(state, " ".join(reason.split()))
+        by_name[name] = NodeState(state, " ".join(reason.split()))
     return by_name
 
 
-def jobs(prefix: str) -> dict[str, Job]:
+def jobs(prefix: str) -> dict[str, QueuedJob]:
     """Return this user's jobs whose names start so, by the rest. Slurm soon forgets ended ones."""
     options = ["--all", f"--user={os.getuid()}", "--states=all", "--noheader"]
     by_name = {}
@@ -120,7 +144,7 @@ def jobs(prefix: str) -> dict[str, Job]:
             name, job_id, state, on_nodes, used, limit, reason = line.removeprefix(prefix).split(
                 "|", 6
             )
-            by_name[name] = Job(job_id, state, reason, on_nodes, used, limit)
+            by_name[name] = QueuedJob(job_id, state, reason, on_nodes, used, limit)
     return by_name
 
 
@@ -129,7 +153,7 @@ def submit(options: Sequence[str], script: str) -> None:
     _call("sbatch", *options, script=script)
 
 
-def cancel(job: Job) -> None:
+def cancel(job: QueuedJob) -> None:
     _call("scancel", "--quiet", job.id)
 
 

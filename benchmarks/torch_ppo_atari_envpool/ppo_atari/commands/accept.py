@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -18,21 +17,14 @@ from ppo_atari.analysis.reading.workload_names import (
     short_name,
 )
 from ppo_atari.analysis.verdicts.acceptance import (
-    NO_SUCH_NODE,
-    NODE_DOWN,
-    NOT_STARTED,
-    STOPPED,
-    WITHDRAWN,
     AcceptFolder,
     Call,
-    Record,
     StoredTerms,
-    load_attempts,
 )
 from ppo_atari.analysis.verdicts.attempts import ACCEPT_LOGS
-from ppo_atari.analysis.verdicts.findings import Kind, Verdict, problems
-from ppo_atari.analysis.verdicts.fleet import Fleet, Terms, refuse_one_floor_for_several
+from ppo_atari.analysis.verdicts.fleet import Terms, refuse_one_floor_for_several
 from ppo_atari.cluster import slurm
+from ppo_atari.cluster.calls import begin_or_pick_up, measure_and_judge
 from ppo_atari.cluster.hosts import read_hosts
 from ppo_atari.cluster.jobs import Jobs
 from ppo_atari.commands.fleet.command import (
@@ -53,21 +45,7 @@ from ppo_atari.util.hostlist import HostNames
 from ppo_atari.util.records import Range
 from ppo_atari.util.text import listed
 
-TIME_LIMIT = "2:00:00"
-PICKED_UP_WITHIN = timedelta(weeks=1)
 _DEFAULT_WORKLOADS = (Path("fixed"), Path("resnet"))
-_NOT_FOR_SBATCH = (
-    *("--array", "-a", "--clusters", "-M", "--wait", "-W", "--wrap", "--test-only"),
-    *("--help", "-h", "--usage", "--version", "-V"),
-)
-_NOT_CURED_BY_A_RERUN = {
-    Kind.NO_YARDSTICK,
-    Kind.VERY_SLOW_SLOT,
-    Kind.WRONG_RESULTS_BEFORE,
-    Kind.MISDATED,
-    Kind.STALE,
-    Kind.UNCHECKED,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +75,7 @@ def run(words: Sequence[str]) -> None:
     if not options.hosts:
         raise Refused("--hosts is missing: give the hosts to measure, such as 'node[01-64]'")
     hosts = read_hosts(options.hosts)
-    sbatch = _sbatch_options(options.sbatch)
+    sbatch = slurm.sbatch_options(options.sbatch)
     base = (options.base or default_parent("acceptance")).absolute()
     if "\\" in str(base):
         raise Refused(f"--base {base}: Slurm drops a backslash from a log's path; choose another")
@@ -119,10 +97,10 @@ def run(words: Sequence[str]) -> None:
         jobs.check_options(call)
 
         make_folder(base / ACCEPT_LOGS, "--base")
-        call = _begin_or_pick_up(folder.record, call)
+        call = begin_or_pick_up(folder.record, call)
         jobs.save()
         try:
-            fleet = _measure_and_judge(folder, jobs, call, terms)
+            fleet = measure_and_judge(folder, jobs, call, terms)
         except Interrupted as interruption:
             if interruption.signal_number == signal.SIGINT:
                 jobs.cancel_all()
@@ -131,50 +109,6 @@ def run(words: Sequence[str]) -> None:
         jobs.save()
     note = f"The page is {page}, and the spreadsheet {sheet}."
     conclude(fleet, outputs, options.save_baseline, [note])
-
-
-def _measure_and_judge(folder: AcceptFolder, jobs: Jobs, call: Call, terms: Terms) -> Fleet:
-    """Measure the call's hosts, and once more those of them that are inconclusive."""
-    jobs.measure(call, [host for host in call.hosts if _job_count(folder, call, host) == 0])
-    fleet = Fleet(load_attempts([folder.path], terms.select), terms)
-    again = []
-    for node in fleet.nodes:
-        host = node.machine.host or ""
-        kinds = {finding.kind for finding in problems(node.findings)}
-        may_be_cured = node.verdict == Verdict.INCONCLUSIVE and kinds - _NOT_CURED_BY_A_RERUN
-        if may_be_cured and _job_count(folder, call, host) == 1:
-            again.append(host)
-    if not again:
-        return fleet
-    jobs.measure(call, again)
-    return Fleet(load_attempts([folder.path], terms.select), terms)
-
-
-def _job_count(folder: AcceptFolder, call: Call, host: str) -> int:
-    """Count the call's jobs for this host, without those that Ctrl-C cancelled."""
-    jobs = [folder.record.jobs[name] for name in call.jobs]
-    return sum(job.host == host and job.ending not in (WITHDRAWN, STOPPED) for job in jobs)
-
-
-def _begin_or_pick_up(record: Record, call: Call) -> Call:
-    """Return the unfinished call if it is this one and is recent, and otherwise begin this one."""
-    earlier = record.unfinished_call
-    if earlier and (set(earlier.hosts), earlier.commands) == (set(call.hosts), call.commands):
-        age = timedelta(seconds=call.started_at - earlier.started_at)
-        if age < PICKED_UP_WITHIN:
-            # A host whose job could not start may be ready by now.
-            never_started = (NOT_STARTED, NODE_DOWN, NO_SUCH_NODE)
-            earlier.jobs = [
-                name for name in earlier.jobs if record.jobs[name].ending not in never_started
-            ]
-            return earlier
-    record.jobs = {name: job for name, job in record.jobs.items() if job.ending != NO_SUCH_NODE}
-    # A job that is still in Slurm is about to measure its host.
-    for job in record.jobs.values():
-        if job.ending is None and job.host in call.hosts and job.workloads == call.workloads:
-            call.jobs.append(job.name)
-    record.unfinished_call = call
-    return call
 
 
 def _commands(
@@ -282,19 +216,3 @@ def _with_sbatch_attached(words: Sequence[str]) -> list[str]:
     """Its value starts with dashes, and would be taken for a flag of ours."""
     remaining = iter(words)
     return [f"{word}={next(remaining, '')}" if word == "--sbatch" else word for word in remaining]
-
-
-def _sbatch_options(text: str | None) -> list[str]:
-    try:
-        given = shlex.split(text or "")
-    except ValueError as error:
-        raise Refused(f"--sbatch {text!r} cannot be split into words: {error}") from None
-    for word in given:
-        # sbatch takes any start of a long option, and a short one's value may follow at once.
-        name = word.partition("=")[0] if word.startswith("--") else word[:2]
-        if len(name) > 1 and any(refused.startswith(name) for refused in _NOT_FOR_SBATCH):
-            raise Refused(
-                f"--sbatch {word}: accept submits and follows one job for each host; drop it"
-            )
-    all_memory = [] if any(word.startswith("--mem") for word in given) else ["--mem=0"]
-    return [f"--time={TIME_LIMIT}", *all_memory, *given]

@@ -19,6 +19,7 @@ from ppo_atari.host.machine import SHELL_VARIABLES, TUNING_VARIABLES
 from ppo_atari.launch.workloads import NamedWorkload
 from ppo_atari.results import facts
 from ppo_atari.results.facts import Exemption
+from ppo_atari.results.older_runs import TORCHATARI_ITERATIONS
 
 _REPEATED_FLAGS = facts.flags_of(
     facts.select(
@@ -28,7 +29,6 @@ _REPEATED_FLAGS = facts.flags_of(
         unless=Exemption.PLACE | Exemption.QUOTA | Exemption.LABEL,
     )
 )
-_TORCHATARI_ITERATIONS = 33  # voir ended those runs, long before their step count.
 
 
 def workload_like(row: Measurement) -> NamedWorkload:
@@ -39,7 +39,7 @@ def workload_like(row: Measurement) -> NamedWorkload:
         raise Refused(f"--like {row.run}: its own network or envs need the Python API")
     flags = _flags_to_repeat(row.flags)
     if not row.folder:  # Only a torchatari run has no output folder.
-        flags["num_iterations"] = _TORCHATARI_ITERATIONS
+        flags["num_iterations"] = TORCHATARI_ITERATIONS
     if "num_iterations" in flags:
         flags.pop("total_timesteps", None)  # It would be ignored, with a warning.
 

@@ -4,7 +4,7 @@ import importlib
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tyro.conf import Positional
@@ -20,7 +20,7 @@ from ppo_atari.errors import Refused, RunFailed, advice_on_pythonpath
 from ppo_atari.launch.workloads import find_workload
 from ppo_atari.results.records import RESULT_FILE
 from ppo_atari.runtime.launcher import read_launcher
-from ppo_atari.runtime.siblings import Process, join_launch
+from ppo_atari.runtime.siblings import join_launch
 from ppo_atari.runtime.stopping import stop_on_signals
 from ppo_atari.util.folders import check_writable
 from ppo_atari.util.text import counted, printable
@@ -35,48 +35,34 @@ def run(words: Sequence[str]) -> None:
     launcher = read_launcher()
     config = read_flags(words, launcher, VoirOptions())
     with join_launch(launcher, config.peer_timeout) as process:
-        _train(config, process)
+        # These load torch, which can wait until the flags are known to be good.
+        from ppo_atari.training.planning import planned
+        from ppo_atari.training.run import start_run
+        from ppo_atari.training.storage.folder import open_run
+
+        with open_run(config, launcher) as folder:
+            if folder.finished:
+                say_that_it_is_finished(folder.finished, launcher)
+                return
+            with (
+                planned(folder.config, process) as plan,
+                start_run(plan, folder) as training,
+                Console(training) as console,
+            ):
+                for iteration in training:
+                    console.show(iteration)
 
 
 def read_flags(words: Sequence[str], launcher: LauncherInfo, voir: VoirOptions) -> Config:
-    """Return the flags of a training process, after showing its launcher's warnings."""
+    """Return a process's flags: its command line's, then voir's, and over both the user's."""
     command_line.show_help_if_asked(Config, words, "ppo-atari train")
     if launcher.stream == 0:
         for warning in launcher.warnings:
             log.warning("%s", warning)
-    _move_to_the_callers_directory(launcher)
-    # A launcher has put the user's flags over the workload's. voir's options come between them.
-    given = command_line.read(Config, words)
-    typed = command_line.read(Config, launcher.typed_flags)
-    for name, value in voir.flags().items():
-        if name not in typed:
-            given[name] = value
-    if "num_iterations" in typed and "total_timesteps" not in typed:
-        given.pop("total_timesteps", None)  # The user meant to replace the workload's length.
-    return Config(**given)
-
-
-def _move_to_the_callers_directory(launcher: LauncherInfo) -> None:
     if launcher.caller_dir and Path(launcher.caller_dir).is_dir():
         os.chdir(launcher.caller_dir)
-
-
-def _train(config: Config, process: Process) -> None:
-    from ppo_atari.training.planning import planned
-    from ppo_atari.training.run import start_run
-    from ppo_atari.training.storage.folder import open_run
-
-    with open_run(config, process.launcher) as folder:
-        if folder.finished:
-            say_that_it_is_finished(folder.finished, process.launcher)
-            return
-        with (
-            planned(folder.config, process) as plan,
-            start_run(plan, folder) as training,
-            Console(training) as console,
-        ):
-            for iteration in training:
-                console.show(iteration)
+    workload = command_line.read(Config, words) | voir.flags()
+    return Config(**override(workload, command_line.read(Config, launcher.typed_flags)))
 
 
 @dataclass(frozen=True)
@@ -94,13 +80,15 @@ class PrepareOptions(Options):
 
 def run_prepare(words: Sequence[str]) -> None:
     command_line.show_help_if_asked(PrepareOptions, words, "ppo-atari prepare")
-    typed: list[str] = []
-    options = PrepareOptions(**command_line.read(PrepareOptions, words, others=typed))
-    workload = find_workload(options.config, options.select).flags if options.config else {}
+    others: list[str] = []
+    options = PrepareOptions(**command_line.read(PrepareOptions, words, others))
     launcher = read_launcher(may_be_a_rank=False)
-    _move_to_the_callers_directory(launcher)
-    given = command_line.read(Config, typed)
-    config = Config(**override(workload, given)).with_defaults()
+    argv, voir = others, VoirOptions()
+    if options.config:
+        workload = find_workload(options.config, options.select)
+        argv, voir = workload.argv, workload.voir
+        launcher = replace(launcher, typed_flags=others)
+    config = read_flags(argv, launcher, voir).with_defaults()
     if config.output_dir:
         check_writable(config.output_dir / RESULT_FILE, "--output-dir")
     for name in _REQUIRED_MODULES:

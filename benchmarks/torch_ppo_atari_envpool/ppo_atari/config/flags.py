@@ -1,7 +1,7 @@
 """Each flag of `train`, declared once: its type, its range, its role and its help."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -97,8 +97,6 @@ PUBLISHED_VALUES: dict[str, Mapping[str, Any]] = {
 UNROLLS_PER_STEP = {"impala": 32}
 # The algorithms that are not built on PPO. All others have its flags, such as --clip-coef.
 WITHOUT_PPO_FLAGS = ("impala",)
-# The count of minibatches in a stored run, baseline or sweep that gives no count and no size.
-UNSTATED_MINIBATCHES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,9 +160,9 @@ class TrainingFlags(Options):
     """Stop once the mean score of the last 20 whole games reaches this."""
 
     # Learning
+
     init_from: Experiment[Path | None] = None
     """Start from the weights in this model, checkpoint or output folder, with a fresh optimiser."""
-
     learning_rate: Experiment[Positive] = 2.5e-4
     """The optimiser's step size."""
     anneal_lr: Experiment[bool] = True
@@ -274,9 +272,6 @@ def override(workload: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str,
     """Put the user's flags over a workload's, and drop those that would hide the user's."""
     hiding = flags_marked(*map(Hides, typed))
     kept = {name: value for name, value in workload.items() if name not in hiding}
+    if "num_iterations" in typed and "total_timesteps" in kept:
+        kept["total_timesteps"] = None  # Or the run would warn that it has two lengths.
     return kept | dict(typed)
-
-
-def as_stored(flags: TrainingFlags) -> TrainingFlags:
-    """Give flags that were read from a file the count of minibatches that they stood for."""
-    return replace(flags, num_minibatches=flags.num_minibatches or UNSTATED_MINIBATCHES)

@@ -1,9 +1,8 @@
 """The flags that a caller gave to `train`, on the command line or through the API."""
 
 import logging
-from dataclasses import InitVar, dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import InitVar, dataclass, make_dataclass
+from typing import TYPE_CHECKING, Any
 
 from ppo_atari.config.config import ResolvedConfig, RunConfig
 from ppo_atari.config.flags import TrainingFlags, default_values, flags_lacked_by
@@ -17,74 +16,26 @@ _HOW_TO_CHANGE_A_STORED_BATCH = (
 )
 
 
+if TYPE_CHECKING:
+    _EachFlag = TrainingFlags  # So that an editor shows each flag's name, type and help.
+else:
+    # The same flags, each with None for its default, so that we can tell which were given.
+    _EachFlag = make_dataclass(
+        "_EachFlag",
+        [(name, option.type | None, None) for name, option in describe(TrainingFlags).items()],
+        bases=(Options,),
+        frozen=True,
+        kw_only=True,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
-class Config(Options):
+class Config(_EachFlag):
     """The flags of a training run. One that is left out is None.
 
     It then takes the algorithm's published value, or in a resume its stored value. A result's
     `config` has the values that ran. `ppo-atari train --help` describes each flag.
     """
-
-    env_id: str | None = None
-    network: str | None = None
-    network_width: int | None = None
-    algorithm: str | None = None
-    overlap: bool | None = None
-    num_envs: int | None = None
-    envs_per_cpu: int | None = None
-    num_steps: int | None = None
-    num_minibatches: int | None = None
-    minibatch_size: int | None = None
-    update_epochs: int | None = None
-    precision: str | None = None
-    max_episode_steps: int | None = None
-    seed: int | None = None
-
-    repeat_action_probability: float | None = None
-    full_action_space: bool | None = None
-    episodic_life: bool | None = None
-    noop_max: int | None = None
-
-    total_timesteps: int | None = None
-    num_iterations: int | None = None
-    warmup_iterations: int | None = None
-    max_seconds: float | None = None
-    target_return: float | None = None
-
-    init_from: Path | None = None
-    learning_rate: float | None = None
-    anneal_lr: bool | None = None
-    gamma: float | None = None
-    gae_lambda: float | None = None
-    norm_adv: bool | None = None
-    clip_coef: float | None = None
-    clip_vloss: bool | None = None
-    ent_coef: float | None = None
-    vf_coef: float | None = None
-    max_grad_norm: float | None = None
-    target_kl: float | None = None
-
-    engine: str | None = None
-    device: str | None = None
-    cuda: bool | None = None
-    cpus: int | None = None
-    compile: bool | None = None
-    cudagraphs: bool | None = None
-    torch_deterministic: bool | None = None
-    env_pools: int | None = None
-    self_check: bool | None = None
-    probe: bool | None = None
-    peer_timeout: float | None = None
-
-    exp_name: str | None = None
-    output_dir: Path | None = None
-    checkpoint_every: int | None = None
-    resume: Path | None = None
-    auto_resume: bool | None = None
-    capture_video: bool | None = None
-    track: bool | None = None
-    wandb_project_name: str | None = None
-    wandb_entity: str | None = None
 
     batch_size: InitVar[int | None] = None
     """The batch size cannot be chosen: it is always `num_envs` times `num_steps`.

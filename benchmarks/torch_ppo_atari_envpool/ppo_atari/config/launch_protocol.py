@@ -30,14 +30,6 @@ _VISIBLE_GPUS = (
     "HIP_VISIBLE_DEVICES",
     "ZE_AFFINITY_MASK",
 )
-# The first flag of each pair gives way when the user types the second. A test compares this with
-# the flags' own declarations, which cannot be imported here.
-HIDING = {
-    "--num-iterations": "--total-timesteps",
-    "--num-envs": "--envs-per-cpu",
-    "--num-minibatches": "--minibatch-size",
-    "--minibatch-size": "--num-minibatches",
-}
 
 
 @dataclass(frozen=True)
@@ -60,7 +52,7 @@ class LauncherInfo:
     caller_dir: str | None = None
     """Where the user typed the command. voir has to run in the pack."""
     typed_flags: list[str] = field(default_factory=list)
-    """The user's flags, which override the workload's."""
+    """The user's flags. They follow the workload's on the command line, and override them."""
     workload_flags: list[str] | None = None
     """The named workload's flags, so that the result can say what the user changed."""
     launcher_pid: int | None = None
@@ -163,31 +155,6 @@ def changed_name(name: str, changes: Mapping[str, Any]) -> str:
 
 def unchanged_name(name: str) -> str:
     return re.sub(r"-changed-[0-9a-f]{6}$", "", name)
-
-
-def by_flag(words: Sequence[str]) -> dict[str, list[str]]:
-    """Group the words by flag. Where a flag is repeated, only its last use is kept.
-
-    Each key is spelt with dashes and without `no-`, so `--no_anneal_lr` is under `--anneal-lr`.
-    """
-    groups: dict[str, list[str]] = {}
-    name = ""
-    for word in words:
-        if word.startswith("--"):
-            name = word.partition("=")[0].replace("_", "-").replace("--no-", "--", 1)
-            groups.pop(name, None)
-        groups.setdefault(name, []).append(word)
-    return groups
-
-
-def overridden(workload: Sequence[str], typed: Sequence[str]) -> list[str]:
-    """Return the workload's words, less the flags that the user replaced, and then the user's."""
-    typed_flags = by_flag(typed)
-    kept = []
-    for flag, words in by_flag(workload).items():
-        if flag not in typed_flags and HIDING.get(flag) not in typed_flags:
-            kept += words
-    return [*kept, *typed]
 
 
 def torchrun(python: str, ranks: int, rendezvous: Sequence[str] = ONE_NODE) -> list[str]:

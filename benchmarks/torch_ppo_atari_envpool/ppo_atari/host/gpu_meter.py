@@ -18,7 +18,7 @@ _POLLS_PER_READING = 10  # The other sensors change slowly, and are read less of
 THROTTLED_ABOVE = 0.1  # NVML also shows a slowdown for a moment when the clock changes.
 
 
-class _Reading(NamedTuple):
+class _Sample(NamedTuple):
     watts: float | None
     clock_mhz: int | None
     memory_clock_mhz: int | None
@@ -47,7 +47,7 @@ class GpuMeter:
         self._sensors = sensors
         self._uuid = uuid
         self._earlier_errors = sensors.ecc_errors()
-        self._readings: list[_Reading] = []
+        self._readings: list[_Sample] = []
         self._loads: list[float] = []
         self.mean_watts: float | None = None
 
@@ -78,7 +78,8 @@ class GpuMeter:
             self._read_load()
             self._read()
             if joules_before is None or joules_after is None or joules_after <= joules_before:
-                self.mean_watts = self._mean_of_power_readings()
+                watts = [reading.watts for reading in self._readings if reading.watts]
+                self.mean_watts = statistics.fmean(watts) if watts else None
             else:
                 self.mean_watts = (joules_after - joules_before) / seconds
 
@@ -135,7 +136,7 @@ class GpuMeter:
 
     def _read(self) -> None:
         sensors = self._sensors
-        reading = _Reading(
+        reading = _Sample(
             watts=sensors.watts(),
             clock_mhz=sensors.clock_mhz(),
             memory_clock_mhz=sensors.memory_clock_mhz(),
@@ -145,10 +146,6 @@ class GpuMeter:
             processes=sensors.processes(),
         )
         self._readings.append(reading)
-
-    def _mean_of_power_readings(self) -> float | None:
-        watts = [reading.watts for reading in self._readings if reading.watts]
-        return statistics.fmean(watts) if watts else None
 
 
 def _increase(before: int | None, after: int | None) -> int | None:

@@ -10,7 +10,7 @@ from ppo_atari.config.flags import (
     default_values,
     override,
 )
-from ppo_atari.config.launch_protocol import LauncherInfo, by_flag
+from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.definitions.shipped import as_workload_changes, source_edits
 from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Refused
@@ -45,13 +45,20 @@ def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:
 
 
 def _read_workload_flags(argv: list[str]) -> dict[str, Any]:
+    """Read each flag by itself, because only milabench can work out some values."""
+    words_by_flag: list[list[str]] = []
+    for word in argv:
+        if word.startswith("--") or not words_by_flag:
+            words_by_flag.append([])
+        words_by_flag[-1].append(word)
+
     flags: dict[str, Any] = {}
-    for flag, words in by_flag(argv).items():
+    for words in words_by_flag:
         try:
             resolved = [resolve_expressions(word, entry_name="") for word in words]
             flags |= command_line.read(Config, resolved)
-        except Refused:  # Only milabench can work out this value, so its text stands for it.
-            name = flag.removeprefix("--").replace("-", "_")
+        except Refused:  # Its text stands for its value.
+            name = words[0].partition("=")[0].removeprefix("--").replace("-", "_")
             flags[name] = words[-1]
     return flags
 

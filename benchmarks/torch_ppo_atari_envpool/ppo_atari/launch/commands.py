@@ -14,7 +14,6 @@ from ppo_atari.config.launch_protocol import (
     LauncherInfo,
     changed_name,
     only_these,
-    overridden,
     slurm_gpus,
     torchrun,
 )
@@ -38,6 +37,8 @@ class Command:
     environment: dict[str, str]
     data_on_stdout: bool = False
     """Whether voir's data comes on standard output, since torchrun passes on no other pipe."""
+    cpus: list[int] | None = None
+    """The CPUs to which it is pinned from its start. None leaves it all of ours."""
 
 
 class Gpus(NamedTuple):
@@ -97,7 +98,7 @@ def commands_for(
     voir_config = folder / "voir.json"
     write_json(voir_config, {"options": dataclasses.asdict(workload.voir)})
     argv = [sys.executable, "-m", "voir", "--config", str(voir_config), "main.py"]
-    argv += overridden(workload.argv, typed)
+    argv += [*workload.argv, *typed]
     launcher = LauncherInfo(
         name=BENCH,
         starts_ranks=not workload.per_gpu,

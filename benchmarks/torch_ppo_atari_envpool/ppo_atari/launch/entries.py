@@ -58,12 +58,12 @@ class _Section(BaseModel):
         return kept
 
 
-class _Plan(_Section):
+class _PlanSection(_Section):
     method: str = "per_gpu"
     n: _WholeNumber = 1
 
 
-class _VoirOptions(_Section):
+class _VoirOptionsSection(_Section):
     skip: _WholeNumber = VoirOptions.skip
     stop: _WholeNumber = VoirOptions.stop
     gpu_poll: _Number = VoirOptions.gpu_poll
@@ -71,8 +71,8 @@ class _VoirOptions(_Section):
     dash: bool = VoirOptions.dash
 
 
-class _Voir(_Section):
-    options: _VoirOptions = Field(default_factory=_VoirOptions)
+class _VoirSection(_Section):
+    options: _VoirOptionsSection = Field(default_factory=_VoirOptionsSection)
 
 
 class Entry(_Section):
@@ -80,18 +80,18 @@ class Entry(_Section):
 
     group: str | None = None
     weight: _Number = 1.0
-    plan: _Plan = Field(default_factory=_Plan)
+    plan: _PlanSection = Field(default_factory=_PlanSection)
     num_machines: _WholeNumber = 1
     argv: Any = None
-    voir: _Voir = Field(default_factory=_Voir)
+    voir: _VoirSection = Field(default_factory=_VoirSection)
     env: dict[Any, Any] = Field(default_factory=dict)
 
 
 _KEYS_BY_SECTION = {
     "the entry": [*Entry.model_fields, *_MILABENCHS_OWN_KEYS],
-    "plan": list(_Plan.model_fields),
-    "voir": list(_Voir.model_fields),
-    "options": list(_VoirOptions.model_fields),
+    "plan": list(_PlanSection.model_fields),
+    "voir": list(_VoirSection.model_fields),
+    "options": list(_VoirOptionsSection.model_fields),
 }
 
 _Layers = list[dict[Any, Any]]

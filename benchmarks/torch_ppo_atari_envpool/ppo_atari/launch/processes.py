@@ -7,6 +7,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from voir.proc import LogEntry, Multiplexer
@@ -20,7 +21,7 @@ GRACE_SECONDS = 120  # Env creation and compilation cannot be interrupted.
 _IDLE_SECONDS = 0.05
 
 
-class _Process:
+class _Child:
     """A running command, and the .data file that logs what it sends."""
 
     def __init__(self, command: Command, folder: Path) -> None:
@@ -35,6 +36,7 @@ class _Process:
             use_stdout=command.data_on_stdout,
             cwd=PACK,
             start_new_session=True,
+            preexec_fn=partial(os.sched_setaffinity, 0, command.cpus) if command.cpus else None,
         )
         self._entries = iter(multiplexer)
         self._is_torchrun = command.data_on_stdout
@@ -86,7 +88,7 @@ def run_all(
     with contextlib.ExitStack() as stack:
         processes = []
         for command in commands:
-            process = _Process(command, folder)
+            process = _Child(command, folder)
             stack.callback(process.close)
             processes.append(process)
 

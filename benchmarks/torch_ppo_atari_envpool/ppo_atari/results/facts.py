@@ -139,7 +139,7 @@ _FLAG_OPTIONS: dict[str, dict[str, Any]] = {
     "num_iterations": {"exemption": Exemption.LENGTH | Exemption.SETS_A_COUNT},
     "exp_name": {"exemption": Exemption.LABEL},
     "device": {"read": lambda run: run.resources.device or None, "exemption": Exemption.PLACE},
-    "cudagraphs": {"read": attrgetter("used_graphs")},
+    "cudagraphs": {"read": lambda run: bool(run.resources.cudagraphs)},
     "cpus": {
         "name": "cpu_budget",
         "label": "CPU budget",

@@ -7,15 +7,11 @@ that process, which no other changes. results/segments.py puts them together whe
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from ppo_atari.results.facts import CONDITIONS, Exemption, Facts, read_facts, select
-from ppo_atari.results.output_folder import read_iterations, read_log, read_result
 from ppo_atari.results.progress import RunCounters
-from ppo_atari.results.records import PARTS_FILE, RESULT_FILE, Outcome
-from ppo_atari.util.records import parsed
+from ppo_atari.results.records import Outcome
 
 
 @dataclass(kw_only=True)
@@ -73,58 +69,3 @@ def in_effect(parts: Sequence[Part]) -> list[Part]:
 def outcome_of(record: Outcome) -> dict[str, Any]:
     """Return, by name, the fields that a part and a result have in common."""
     return {declared.name: getattr(record, declared.name) for declared in fields(Outcome)}
-
-
-def read_parts(folder: Path) -> list[Part]:
-    """Return every part that the folder holds, in order, whether or not it is in effect."""
-    latest = {part.number: part for part in read_log(folder / PARTS_FILE, Part)}
-    parts = [latest[number] for number in sorted(latest)]
-    if not parts:
-        parts = _parts_of_an_old_result(folder)
-    if parts and parts[0].counters.steps and not parts[0].counters.iterations:
-        _count_iterations(parts[0], folder)
-    _mark_old_segments(in_effect(parts))
-    return parts
-
-
-def _mark_old_segments(parts: list[Part]) -> None:
-    """Before 0.3.0 fewer facts started a segment, and a part did not store that it had.
-
-    Its counters followed that rule, so its rates stay together as they were.
-    """
-    trained = [part for part in parts if part.trains]
-    for before, part in pairwise(trained):
-        if part.starts_a_segment is None:
-            part.starts_a_segment = _old_conditions(before) != _old_conditions(part)
-
-
-def _old_conditions(part: Part) -> list[object]:
-    flags = ("engine", "torch_deterministic", "compile", "cudagraphs", "env_pools")
-    machine, resources = part.machine, part.resources
-    place = machine.hostname, machine.cpu, machine.accelerator, resources.device
-    return [*map(part.config.get, flags), *place, resources.cpu_budget, part.versions, part.edits]
-
-
-def _parts_of_an_old_result(folder: Path) -> list[Part]:
-    """Earlier releases kept only result.json, which stands for one part. A crash can empty it."""
-    file = folder / RESULT_FILE
-    if not file.exists() or file.stat().st_size == 0:
-        return []
-    stored = read_result(folder)
-    counters = RunCounters(steps=stored.steps, seconds=stored.seconds)
-    if stored.recent_return is not None:
-        counters.recent_scores = [stored.recent_return]
-    if stored.target:
-        counters.target_steps = stored.target.steps
-        counters.target_seconds = stored.target.seconds
-    return [Part(**outcome_of(stored), after_iteration=stored.last_set_aside, counters=counters)]
-
-
-def _count_iterations(part: Part, folder: Path) -> None:
-    """Complete the counters of a part that was made from a result.json, which has only steps."""
-    batch_size = parsed(part.config.get("batch_size"), int, folder / RESULT_FILE, "'batch_size'")
-    counters = part.counters
-    counters.iterations = counters.steps // max(1, batch_size * part.resources.world_size)
-    for logged in read_iterations(folder, last=counters.iterations):
-        if logged.iteration > part.after_iteration and not logged.warmup:
-            counters.add_rate(logged.steps, logged.seconds)

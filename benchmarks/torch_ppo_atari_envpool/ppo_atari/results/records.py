@@ -234,12 +234,6 @@ class Outcome:
         change = self.workload_changes.get("definitions")
         return str(change[-1]) if change else None
 
-    @property
-    def used_graphs(self) -> bool:
-        if self.resources.cudagraphs is None:  # Before 0.3.0, only the flag turned them on.
-            return self.config.get("cudagraphs") is True
-        return self.resources.cudagraphs
-
 
 @dataclass(kw_only=True)
 class StoredResult(Outcome):
@@ -251,11 +245,6 @@ class StoredResult(Outcome):
     steps_per_second: float | None = None
     recent_return: float | None = None
     target: Target | None = None
-
-    @property
-    def last_set_aside(self) -> int:
-        """The last iteration that belongs to `earlier_rates`, or 0."""
-        return self.earlier_rates[-1].last_iteration if self.earlier_rates else 0
 
     def exported(self, folder: Path | None) -> "Result":
         """Return the result as callers get it, with dicts in place of records."""

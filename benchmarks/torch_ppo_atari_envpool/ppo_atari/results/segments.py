@@ -10,8 +10,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ppo_atari.results.output_folder import LoggedIteration, read_iterations, read_result
-from ppo_atari.results.parts import Part, in_effect, outcome_of, read_parts
+from ppo_atari.results import older_runs
+from ppo_atari.results.output_folder import LoggedIteration, read_iterations, read_log
+from ppo_atari.results.parts import Part, in_effect, outcome_of
 from ppo_atari.results.records import (
     PARTS_FILE,
     Contention,
@@ -31,20 +32,18 @@ class Segment(NamedTuple):
     """The measured iterations, without the warm-up."""
 
 
+def read_parts(folder: Path) -> list[Part]:
+    """Return every part that the folder holds, in order, whether or not it is in effect."""
+    latest = {part.number: part for part in read_log(folder / PARTS_FILE, Part)}
+    return older_runs.completed_parts([latest[number] for number in sorted(latest)], folder)
+
+
 def read_segments(folder: Path) -> list[Segment]:
     """Return a folder's segments, oldest first. The last has the run's rate and its ending."""
-    logged = read_iterations(folder)
-    if (folder / PARTS_FILE).exists():
-        parts = in_effect(read_parts(folder))
-        if parts:
-            return split_into_segments(parts, logged)
-
-    # Earlier releases kept only result.json.
-    stored = read_result(folder)
-    measured = [line for line in logged if not line.warmup]
-    if stored.earlier_rates:
-        measured = [line for line in measured if line.iteration > stored.last_set_aside]
-    return [Segment(stored, measured)]
+    parts = in_effect(read_parts(folder)) if (folder / PARTS_FILE).exists() else []
+    if not parts:
+        return [Segment(*older_runs.read_lone_result(folder))]
+    return split_into_segments(parts, read_iterations(folder))
 
 
 def split_into_segments(parts: Sequence[Part], logged: Sequence[LoggedIteration]) -> list[Segment]:

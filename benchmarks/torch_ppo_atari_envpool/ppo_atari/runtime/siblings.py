@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.01
 
 
-class Stage(IntEnum):
+class Progress(IntEnum):
     STARTING = 0
     WARM = 1
     MEASURED = 2
@@ -65,7 +65,7 @@ class _Barrier(Siblings):
         self._signs_of_life: dict[str, tuple[int, int]] = {}
         self._last_heard: dict[str, float] = {}
         self._last_arrival = time.monotonic()
-        self._stage = Stage.STARTING
+        self._stage = Progress.STARTING
         self.announce()
 
     def wait_until_all_are_warm(self) -> None:
@@ -78,11 +78,11 @@ class _Barrier(Siblings):
                 log.info("Waiting for the other processes to warm up")
                 notice_at = math.inf
 
-        self._reach(Stage.WARM, sleep)
+        self._reach(Progress.WARM, sleep)
 
     def keep_busy_until_all_finish(self, keep_busy: Callable[[], None]) -> None:
         with contextlib.suppress(SiblingLost):  # Our own rates are all in.
-            self._reach(Stage.MEASURED, keep_busy)
+            self._reach(Progress.MEASURED, keep_busy)
         self._stop.watchers.remove(self.watch)
 
     def announce(self, signal_number: int = 0) -> None:
@@ -123,17 +123,17 @@ class _Barrier(Siblings):
             self._signs_of_life[device] = signs
             self._last_heard[device] = time.monotonic()
 
-    def _reach(self, stage: Stage, meanwhile: Callable[[], None]) -> None:
+    def _reach(self, stage: Progress, meanwhile: Callable[[], None]) -> None:
         self._stage = stage
         self.announce()
         while not self._all_have_reached(stage):
             self._stop.check()
             meanwhile()
 
-    def _all_have_reached(self, stage: Stage) -> bool:
+    def _all_have_reached(self, stage: Progress) -> bool:
         for path in self._sibling_files.values():
             state, _ = _read(path)
-            if state.get("stage", Stage.STARTING) < stage:
+            if state.get("stage", Progress.STARTING) < stage:
                 return False
         return True
 
@@ -190,7 +190,7 @@ def _cpu_seconds_while_starting(state: dict[str, int]) -> int:
     A search for kernels, or compiling, can keep it from its file for many minutes. Only whole
     seconds count, since the threads of a stalled process still use a little time.
     """
-    if state["stage"] > Stage.STARTING:
+    if state["stage"] > Progress.STARTING:
         return 0
     try:
         times = psutil.Process(state["pid"]).cpu_times()

@@ -22,7 +22,7 @@ class StopRequest:
         self.signal_number = 0
         self.has_handlers = False
         """Whether the signals are ours. Under the Python API they are the caller's."""
-        self.last_words: Callable[[Interrupted], None] = lambda _: None
+        self.before_forced_exit: Callable[[Interrupted], None] = lambda _: None
         """Saves what it can, from another thread, if the work is stuck and cannot."""
         self.watchers: list[Callable[[], None]] = []
         """Called twice a second while work goes on. One stops the work by raising."""

@@ -86,7 +86,7 @@ class WaitWatch:
 
     def _give_up(self, interruption: Interrupted, what: str | None) -> None:
         try:
-            self._stop.last_words(interruption)
+            self._stop.before_forced_exit(interruption)
             cause = f", while waiting for {what}" if what else ""
             print(f"{ERROR_PREFIX}{interruption}{cause}", file=sys.stderr, flush=True)
         finally:

@@ -101,12 +101,12 @@ class Loop:
         self._config = engine.config
         self._ranks = engine.ranks
         self._seeds = seeds
-        self.work = self._overlapped if engine.config.overlap else self._in_turn
         self._unlearnt: tuple[Trajectory, list[FinishedGame]] | None = None
         self._counters = counters
         self._iterations_before = counters.iterations
         self._out_of_time = False
-        self._was_stopped = False
+        self.was_stopped = False
+        """Set this on every rank, to make the iteration that has just ended the last."""
         self._last_scores: dict[int, deque[float]] = defaultdict(
             partial(deque, maxlen=_FIRST_GAMES)
         )
@@ -116,32 +116,69 @@ class Loop:
             last_allowed -= 1
         self._last_warmup = min(counters.iterations + self._config.warmup_iterations, last_allowed)
         self._seconds_before = counters.seconds
-        self._checkpoint_seconds = 0.0
+        self.checkpoint_seconds = 0.0
+        """How long the last checkpoint took to save. That is inside the next iteration's time."""
 
-    def warm_up(self) -> Iterator[Iteration]:
-        yield from self._until(self._last_warmup, warmup=True)
+    def iterations(self, warmup: bool) -> Iterator[Iteration]:
+        """Train through the warm-up, or through the measured iterations that follow it."""
+        config = self._config
+        last = self._last_warmup if warmup else config.num_iterations
+        counters = self._counters
+        ended, cpu_ended = time.perf_counter(), time.process_time()
+        self.checkpoint_seconds = 0.0
+        while counters.iterations < last:
+            has_reached_the_target = counters.target_steps is not None and counters.rates > 0
+            if has_reached_the_target or self._out_of_time or self.was_stopped:
+                break
 
-    def measure(self) -> Iterator[Iteration]:
-        yield from self._until(self._config.num_iterations, warmup=False)
-        if not self._counters.rates and not self._was_stopped:
+            started, cpu_started = ended, cpu_ended
+            number = counters.iterations + 1
+            learning_rate = checked_learning_rate(self._engine.algorithm, number, RunFailed)
+            if config.overlap:
+                work = self._learn_while_playing(number, learning_rate)
+            else:
+                work = self._play_then_learn(number, learning_rate)
+            run_seconds = counters.seconds + time.perf_counter() - started
+            steps, episodes, rank_phases = self._gather_from_ranks(run_seconds, work)
+            phases = work.phases
+            phases["communication"] += self._ranks.take_seconds()
+            ended, cpu_ended = time.perf_counter(), time.process_time()
+
+            phases["other"] = max(0.0, ended - started - sum(phases.values()))
+            counters.add(steps, ended - started, warmup, episodes)
+            self._watch_the_target(episodes)
+            yield Iteration(
+                iteration=counters.iterations,
+                steps=steps,
+                seconds=ended - started,
+                warmup=warmup,
+                phases=phases,
+                total_steps=counters.steps,
+                cpu_seconds=cpu_ended - cpu_started,
+                learning_rate=learning_rate,
+                losses=work.update.figures,
+                episodes=episodes,
+                recent_return=counters.recent_return,
+                device_seconds=work.device_seconds,
+                loss=work.update.loss,
+                policy_lag=work.policy_lag,
+                learner_seconds=work.learner_seconds,
+                rank_phases=rank_phases if self._ranks.count > 1 else [],
+                checkpoint_seconds=self.checkpoint_seconds,
+            )
+
+        if not (warmup or counters.rates or self.was_stopped):
             raise RunFailed(
-                f"--max-seconds {self._config.max_seconds} ended the run during warm-up, with 0 "
+                f"--max-seconds {config.max_seconds} ended the run during warm-up, with 0 "
                 "rates: raise it, or lower --warmup-iterations"
             )
 
-    def stop(self) -> None:
-        """Make the iteration that has just ended the last. Every rank must call this."""
-        self._was_stopped = True
-
-    def note_a_checkpoint(self, seconds: float) -> None:
-        """Note how long saving a checkpoint took. That is inside the next iteration's time."""
-        self._checkpoint_seconds = seconds
-
     def keep_busy(self) -> None:
         """Do an iteration's work, without counting it or learning from it."""
-        self.work(self._counters.iterations, learning_rate=0.0)
+        work = self._learn_while_playing if self._config.overlap else self._play_then_learn
+        work(self._counters.iterations, learning_rate=0.0)
 
-    def _in_turn(self, number: int, learning_rate: float) -> Work:
+    def _play_then_learn(self, number: int, learning_rate: float) -> Work:
         """Play a rollout and then learn from it, so that every action is on-policy."""
         engine = self._engine
         engine.ranks.take_seconds()
@@ -161,7 +198,7 @@ class Loop:
             device_seconds = times.device_seconds + phases["update"]
         return Work(phases, update, engine.take_games(), device_seconds)
 
-    def _overlapped(self, number: int, learning_rate: float) -> Work:
+    def _learn_while_playing(self, number: int, learning_rate: float) -> Work:
         """Iteration k learns from rollout k, and meanwhile plays rollout k + 1 (Huang et al. 2023).
 
         The last iteration plays one too, which nothing learns from, or its rate would be too high.
@@ -216,45 +253,6 @@ class Loop:
         phases["update"] = seconds_not_playing - phases["communication"]
         return phases
 
-    def _until(self, last: int, warmup: bool) -> Iterator[Iteration]:
-        counters = self._counters
-        ended, cpu_ended = time.perf_counter(), time.process_time()
-        self._checkpoint_seconds = 0.0
-        while counters.iterations < last and not self._has_stopped():
-            started, cpu_started = ended, cpu_ended
-            learning_rate = checked_learning_rate(
-                self._engine.algorithm, counters.iterations + 1, RunFailed
-            )
-            work = self.work(counters.iterations + 1, learning_rate)
-            run_seconds = counters.seconds + time.perf_counter() - started
-            steps, episodes, rank_phases = self._gather_from_ranks(run_seconds, work)
-            phases = work.phases
-            phases["communication"] += self._ranks.take_seconds()
-            ended, cpu_ended = time.perf_counter(), time.process_time()
-
-            phases["other"] = max(0.0, ended - started - sum(phases.values()))
-            counters.add(steps, ended - started, warmup, episodes)
-            self._watch_the_target(episodes)
-            yield Iteration(
-                iteration=counters.iterations,
-                steps=steps,
-                seconds=ended - started,
-                warmup=warmup,
-                phases=phases,
-                total_steps=counters.steps,
-                cpu_seconds=cpu_ended - cpu_started,
-                learning_rate=learning_rate,
-                losses=work.update.figures,
-                episodes=episodes,
-                recent_return=counters.recent_return,
-                device_seconds=work.device_seconds,
-                loss=work.update.loss,
-                policy_lag=work.policy_lag,
-                learner_seconds=work.learner_seconds,
-                rank_phases=rank_phases if self._ranks.count > 1 else [],
-                checkpoint_seconds=self._checkpoint_seconds,
-            )
-
     def _watch_the_target(self, episodes: list[Episode]) -> None:
         """Note whether the run has reached --target-return.
 
@@ -272,10 +270,6 @@ class Loop:
         has_worn_off = all(len(scores) == _FIRST_GAMES for scores in scores_by_env)
         if has_worn_off or statistics.fmean(scores[-1] for scores in scores_by_env) >= target:
             self._counters.note_target(target)
-
-    def _has_stopped(self) -> bool:
-        reached = self._counters.target_steps is not None and self._counters.rates > 0
-        return reached or self._out_of_time or self._was_stopped
 
     def _gather_from_ranks(
         self, run_seconds: float, work: Work

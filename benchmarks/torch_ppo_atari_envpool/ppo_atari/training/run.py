@@ -2,45 +2,28 @@
 
 import logging
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
-from datetime import UTC, datetime
-from pathlib import Path
 
 from torch import Tensor, nn
 
 from ppo_atari.algorithms import make_algorithm
-from ppo_atari.config import ResolvedConfig
-from ppo_atari.definitions.shipped import as_workload_changes
 from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.errors import Diverged, Refused, StopTraining
 from ppo_atari.host.contention import LoadMeter
-from ppo_atari.host.machine import (
-    describe_machine,
-    installed_versions,
-    slurm_job,
-    variables_to_store,
-)
-from ppo_atari.launch.changes import workload_changes
-from ppo_atari.results.facts import differences
-from ppo_atari.results.output_folder import read_iterations
-from ppo_atari.results.parts import Part, in_effect
 from ppo_atari.results.progress import Iteration
-from ppo_atari.results.records import Limit, Resources, StoredResult
-from ppo_atari.results.segments import split_into_segments
-from ppo_atari.runtime import device as devices
+from ppo_atari.results.records import Limit, StoredResult
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop, Seeds
-from ppo_atari.training.meters import Meters, describe_gpu
+from ppo_atari.training.meters import Meters
 from ppo_atari.training.planning import Plan
 from ppo_atari.training.self_check.check import SelfCheck
-from ppo_atari.training.storage.checkpoint import Checkpoint, check_state_fits
-from ppo_atari.training.storage.folder import OpenRun, choose_folder
-from ppo_atari.training.storage.policy import Origin, as_policy, digest_of
+from ppo_atari.training.storage.checkpoint import check_state_fits
+from ppo_atari.training.storage.folder import OpenRun
+from ppo_atari.training.storage.new_part import add_a_part
+from ppo_atari.training.storage.policy import Origin, as_policy
 from ppo_atari.training.storage.recorder import Recorder, explained_failures
-from ppo_atari.training.storage.resumed_flags import announce_a_greater_length
-from ppo_atari.training.storage.state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +58,7 @@ class Run:
         self._hardware = hardware
         self._checkpoint = folder.checkpoint
         self._initial_weights = plan.initial_weights
-        self._state = _add_a_part(plan, folder)
+        self._state = add_a_part(plan, folder)
         self.config = self._state.config
         self.folder = self._state.folder
         self.launcher = hardware.process.launcher
@@ -136,7 +119,7 @@ class Run:
                 except StopTraining:
                     is_the_last = True
             if has_a_callback and ranks.from_first(is_the_last):
-                self._loop.stop()
+                self._loop.was_stopped = True
 
     def _copy_policy(self) -> nn.Module:
         config, spec, part = self.config, self._spec, self._state.part
@@ -171,10 +154,14 @@ class Run:
                 self._check(self_check, "before")
 
             loop = self._loop = Loop(engine, self._seeds, self._state.part.counters)
-            yield from self._recorded(loop, loop.warm_up())
-            process.siblings.wait_until_all_are_warm()
-            with self._meters.measuring():
-                yield from self._recorded(loop, loop.measure())
+            for warmup in (True, False):
+                with nullcontext() if warmup else self._meters.measuring():
+                    for iteration in loop.iterations(warmup):
+                        recorder.record(iteration)
+                        yield iteration
+                        loop.checkpoint_seconds = recorder.keep_state(engine, self._meters.read)
+                if warmup:
+                    process.siblings.wait_until_all_are_warm()
 
             _check_that_the_ranks_agree(engine)
             recorder.save_final(engine)
@@ -186,13 +173,6 @@ class Run:
             process.stop.check()
             recorder.end_well()
 
-    def _recorded(self, loop: Loop, iterations: Iterator[Iteration]) -> Iterator[Iteration]:
-        for iteration in iterations:
-            self.recorder.record(iteration)
-            yield iteration
-            seconds_saving = self.recorder.keep_state(self._engine, self._meters.read)
-            loop.note_a_checkpoint(seconds_saving)
-
     def _check(self, self_check: SelfCheck, moment: str) -> None:
         if not self.config.self_check:
             return
@@ -201,109 +181,6 @@ class Run:
         finally:
             self._state.part.self_check = self_check.outcome()
         self.recorder.save_part()
-
-
-def _add_a_part(plan: Plan, folder: OpenRun) -> RunState:
-    """Return the run's state with a part for this process, in which every flag has its value."""
-    hardware = plan.hardware
-    launcher = hardware.process.launcher
-    # The check has collectives, so one rank that asks for it decides for all.
-    asks_for_self_check = plan.config.asks_for_self_check(hardware.is_accelerated)
-    config = replace(
-        plan.config,
-        device=str(hardware.device),
-        cpus=hardware.budget.count,
-        self_check=any(hardware.ranks.gather(asks_for_self_check)),
-        output_dir=choose_folder(plan.config, launcher) if launcher.rank == 0 else None,
-    )
-    part = _describe_the_process(plan, config, folder)
-    if folder.parts:
-        part.run = folder.parts[-1].run
-        part.number = folder.parts[-1].number + 1
-    state = RunState(config, [*folder.parts, part])
-    if folder.checkpoint:
-        state = _after_the_checkpoint(state, folder.checkpoint, folder.path, plan)
-        # The run has the first rank's descriptions, and another rank's envs may differ by design.
-        mismatch = hardware.ranks.from_first(folder.mismatch_with(plan.games, plan.network))
-        if mismatch:
-            raise Refused(mismatch)
-    part.counters, part.trains = hardware.ranks.from_first((part.counters, part.trains))
-    part.after_iteration = part.counters.iterations
-    return state
-
-
-def _after_the_checkpoint(
-    state: RunState, checkpoint: Checkpoint, path: Path, plan: Plan
-) -> RunState:
-    """Start the part's counters at the checkpoint's, with the rates of its own segment alone."""
-    part = state.part
-    config = state.config
-    part.counters = replace(checkpoint.counters, restarts=checkpoint.counters.restarts + 1)
-    part.after_iteration = part.counters.iterations
-    if checkpoint.run != part.run:
-        part.copied_from = checkpoint.run
-    if config.total_timesteps > checkpoint.config.total_timesteps:
-        part.earlier_lengths = [checkpoint.config.total_timesteps]
-        old_config = checkpoint.config.resolved(1, False, checkpoint.world_size)
-        before = make_algorithm(old_config, plan.own_algorithm)
-        now = make_algorithm(config, plan.own_algorithm)
-        announce_a_greater_length(before, now, part.after_iteration)
-
-    earlier_parts = in_effect(state.parts[:-1])
-    trained = [earlier for earlier in earlier_parts if earlier.trains]
-    if trained and part.trains:
-        part.starts_a_segment = bool(differences(trained[-1].conditions, part.conditions))
-    logged = read_iterations(path, last=part.after_iteration)
-    segment = split_into_segments([*earlier_parts, part], logged)[-1]
-    if part.trains:
-        part.counters = replace(part.counters, rates=0, measured_steps=0, measured_seconds=0.0)
-        for iteration in segment.iterations:
-            part.counters.add_rate(iteration.steps, iteration.seconds)
-    return replace(state, earlier_rates=segment.result.earlier_rates)
-
-
-def _describe_the_process(plan: Plan, config: ResolvedConfig, folder: OpenRun) -> Part:
-    hardware = plan.hardware
-    launcher = hardware.process.launcher
-    device = hardware.device
-    budget = hardware.budget
-    previous = folder.last_part if folder.checkpoint else None
-    envs_follow_cpus = folder.config.num_envs is None
-    if previous and previous.resources.cpu_budget == budget.count:
-        envs_follow_cpus = previous.resources.envs_follow_cpus
-    changes = previous.workload_changes if previous else workload_changes(launcher)
-    initial_weights = previous.initial_weights if previous else None
-    if plan.initial_weights:
-        initial_weights = digest_of(plan.initial_weights)
-    return Part(
-        started_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        trains=folder.has_training_left,
-        config=config.as_json() | {"batch_size": config.batch_size},
-        given=None if folder.checkpoint else folder.learning_flags,
-        workload_changes=changes | as_workload_changes(plan.edits),
-        flop_per_step=plan.network.costs.flop_per_step(config.update_epochs),
-        own_envs=plan.games.describe(),
-        env_arguments=plan.games.describe_arguments(),
-        initial_weights=initial_weights,
-        own_network=plan.network.describe(),
-        resources=Resources(
-            cpu_budget=budget.count,
-            cpu_source=budget.source,
-            cpu_reason=budget.reason,
-            cpus=budget.cpus,
-            cpus_shared=budget.shared,
-            envs_follow_cpus=envs_follow_cpus,
-            cudagraphs=plan.uses_graphs,
-            device=str(device),
-            convolution_precision=devices.convolution_precision(device, config.precision),
-            world_size=launcher.world_size,
-        ),
-        machine=describe_machine(devices.name_of(device)),
-        gpus=describe_gpu(device),
-        versions=installed_versions(),
-        slurm_job=slurm_job(),
-        variables=variables_to_store(launcher.variables),
-    )
 
 
 def _check_that_the_ranks_agree(engine: Engine) -> None:

@@ -75,7 +75,8 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                 if line.strip():
                     yield where, json.loads(line)
             except (ValueError, RecursionError) as error:
-                if file.read(1):
+                is_the_last_line = not file.read(1)  # A kill can have cut only that one short.
+                if not is_the_last_line:
                     raise Refused(f"{where} is not JSON: {error}") from None
                 log.warning("%s is cut short, and is skipped", where)
 

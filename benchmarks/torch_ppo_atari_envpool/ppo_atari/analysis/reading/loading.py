@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from ppo_atari.analysis.reading import milabench_log
-from ppo_atari.analysis.reading.milabench_log import Entry
+from ppo_atari.analysis.reading.milabench_log import LogHeader
 from ppo_atari.analysis.reading.rows import Measurement, grouped
 from ppo_atari.analysis.reading.run_files import (
     StoredRun,
@@ -18,9 +18,10 @@ from ppo_atari.analysis.reading.run_files import (
     read_run,
     usual_output_folder,
 )
-from ppo_atari.analysis.reading.workload_names import OUR_NAME, RETIRED_NAME, is_selected
+from ppo_atari.analysis.reading.workload_names import OUR_NAME, is_selected
 from ppo_atari.config.launch_protocol import unchanged_name
 from ppo_atari.errors import Refused
+from ppo_atari.results.older_runs import TORCHATARI
 from ppo_atari.results.records import RESULT_FILE
 from ppo_atari.util.progress import ProgressBar
 from ppo_atari.util.text import natural_order
@@ -159,14 +160,14 @@ def _logged_runs(folder: Path) -> list[StoredRun]:
     with suppress(Refused):
         if logs and milabench_log.is_another_phase(logs[0]):
             return []
-    entries_by_name: dict[str, dict[Path, Entry]] = {}
+    entries_by_name: dict[str, dict[Path, LogHeader]] = {}
     for path in logs:
         entry = _entry_of(path)
         entries_by_name.setdefault(unchanged_name(entry.name), {})[path] = entry
     return [StoredRun(folder, entries_by_name[name]) for name in sorted(entries_by_name)]
 
 
-def _entry_of(path: Path) -> Entry:
+def _entry_of(path: Path) -> LogHeader:
     """A log is named after its tag, which is all that is known of one that cannot be read."""
     with suppress(Refused):
         entry = milabench_log.read_entry(path)
@@ -174,12 +175,12 @@ def _entry_of(path: Path) -> Entry:
             return entry
     tag = path.stem.split(".")
     sibling = re.fullmatch(r"D([0-9]+)", tag[-1])
-    return Entry(tag[0], tag, sibling[1] if sibling else None)
+    return LogHeader(tag[0], tag, sibling[1] if sibling else None)
 
 
 def _is_ours(run: StoredRun) -> bool:
     """A suite may have given our entry another name. Our output folders then tell."""
-    if run.name.startswith((OUR_NAME, RETIRED_NAME)):
+    if run.name.startswith((OUR_NAME, TORCHATARI)):
         return True
     outputs = [usual_output_folder(run.folder, entry) for entry in run.logs.values()]
     return any(map(is_output_folder, outputs))

@@ -11,7 +11,7 @@ from ppo_atari.analysis.reading.milabench_log import GpuReading
 from ppo_atari.util.records import stored_as
 
 
-class Process(NamedTuple):
+class ProcessRates(NamedTuple):
     """What milabench's report knows of one process."""
 
     device: str | None
@@ -31,7 +31,7 @@ class Columns:
     score: float | None
 
 
-def columns_of(processes: Sequence[Process]) -> Columns:
+def columns_of(processes: Sequence[ProcessRates]) -> Columns:
     rates = _trimmed(rate for process in processes for rate in process.rates)
     failed = sum(process.has_failed for process in processes)
     peak_memory = _peak_memory(processes)
@@ -51,7 +51,7 @@ def columns_of(processes: Sequence[Process]) -> Columns:
     )
 
 
-def _sum_over_devices(processes: Sequence[Process]) -> float:
+def _sum_over_devices(processes: Sequence[ProcessRates]) -> float:
     rates_by_device: dict[str, list[float]] = defaultdict(list)
     for process in processes:
         if process.device is not None and process.rates:
@@ -59,7 +59,7 @@ def _sum_over_devices(processes: Sequence[Process]) -> float:
     return sum(statistics.fmean(_trimmed(rates)) for rates in rates_by_device.values())
 
 
-def _peak_memory(processes: Sequence[Process]) -> float | None:
+def _peak_memory(processes: Sequence[ProcessRates]) -> float | None:
     memory_by_device = defaultdict(list)
     for process in processes:
         for reading in process.readings:

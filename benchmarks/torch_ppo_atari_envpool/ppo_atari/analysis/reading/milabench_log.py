@@ -15,7 +15,7 @@ _Time = Annotated[float, Range(0, 1e11)]
 
 
 @dataclass(frozen=True)
-class Entry:
+class LogHeader:
     """The config event: milabench's entry for the process."""
 
     name: str
@@ -92,11 +92,11 @@ _Rate: Any = Annotated[float, Range(1e-9, 1e15)]
 _POLL_SECONDS = 3.0  # voir's own, for old logs whose readings have no time.
 
 
-def read_entry(path: Path) -> Entry | None:
+def read_entry(path: Path) -> LogHeader | None:
     """Return the log's config event, without reading the rest."""
     for where, event in _events(path):
         if event.event == "config":
-            return parsed(event.data, Entry, where, "'data'")
+            return parsed(event.data, LogHeader, where, "'data'")
     return None
 
 

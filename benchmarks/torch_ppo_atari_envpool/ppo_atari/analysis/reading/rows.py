@@ -10,11 +10,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from ppo_atari.analysis.reading.milabench_columns import Process
+from ppo_atari.analysis.reading.milabench_columns import ProcessRates
 from ppo_atari.analysis.reading.milabench_log import DataLog, GpuReading
 from ppo_atari.analysis.reading.workload_names import full_name
 from ppo_atari.config.flags import Needs, Role, TrainingFlags, flags_marked
 from ppo_atari.config.options import flag
+from ppo_atari.results import older_runs
 from ppo_atari.results.facts import (
     EXPERIMENT,
     FACTS,
@@ -142,9 +143,7 @@ class Measurement:
         resources = self.result.resources
         if resources.convolution_precision or not self.flags:
             return resources.convolution_precision
-        # Release 0.1.0 did not store it.
-        lacks_tf32 = resources.device == "cpu" or "rocm" in self.result.versions.get("torch", "")
-        return "fp32" if self.flags.precision == "tf32" and lacks_tf32 else self.flags.precision
+        return older_runs.convolution_precision(self.result, self.flags.precision)
 
     @cached_property
     def facts(self) -> Facts:
@@ -250,9 +249,11 @@ class Measurement:
         return used / self.seconds / budget if used and budget else None
 
     @property
-    def for_milabench(self) -> Process:
+    def for_milabench(self) -> ProcessRates:
         rates = self.log.rates if self.log else self.rates
-        return Process(self.device, rates, self.readings, self.ending not in ("ok", "incomplete"))
+        return ProcessRates(
+            self.device, rates, self.readings, self.ending not in ("ok", "incomplete")
+        )
 
 
 def describe_gpu(uuid: str) -> str:

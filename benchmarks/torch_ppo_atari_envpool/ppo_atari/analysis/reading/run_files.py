@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppo_atari.analysis.reading import milabench_log
-from ppo_atari.analysis.reading.milabench_log import DataLog, Entry
+from ppo_atari.analysis.reading.milabench_log import DataLog, LogHeader
 from ppo_atari.analysis.reading.rows import Measurement, Workload
-from ppo_atari.analysis.reading.workload_names import RETIRED_NAME, TRAIN
-from ppo_atari.config import command_line
-from ppo_atari.config.flags import TrainingFlags, as_stored
+from ppo_atari.analysis.reading.workload_names import TRAIN
+from ppo_atari.config.flags import TrainingFlags
 from ppo_atari.config.launch_protocol import unchanged_name
 from ppo_atari.errors import STOP_SIGNALS, Refused
+from ppo_atari.results import older_runs
 from ppo_atari.results.output_folder import LoggedIteration
 from ppo_atari.results.records import (
     ITERATIONS_FILE,
@@ -34,7 +34,7 @@ from ppo_atari.util.text import natural_order
 
 class StoredRun(NamedTuple):
     folder: Path
-    logs: dict[Path, Entry]
+    logs: dict[Path, LogHeader]
     """The .data files of one benchmark. An output folder of `train` has none."""
 
     @property
@@ -53,7 +53,7 @@ def read_run(run: StoredRun, already_read: Container[str] = ()) -> list[Measurem
         for folder in output_folders_in(run.folder) or [run.folder]:
             if os.path.realpath(folder) not in already_read:
                 process = "0" if folder == run.folder else folder.name
-                entry = Entry(TRAIN, [TRAIN, process], process.removeprefix("D"), TRAIN)
+                entry = LogHeader(TRAIN, [TRAIN, process], process.removeprefix("D"), TRAIN)
                 rows += _read_output(_blank_row(run.folder, entry), folder)
     return _completed_from_siblings(rows)
 
@@ -71,7 +71,7 @@ def output_folders_in(folder: Path) -> list[Path]:
     return sorted(siblings, key=lambda sibling: natural_order(sibling.name))
 
 
-def usual_output_folder(run_folder: Path, entry: Entry) -> Path:
+def usual_output_folder(run_folder: Path, entry: LogHeader) -> Path:
     name = unchanged_name(entry.name)
     if entry.repeat is not None:
         name += f".R{entry.repeat}"
@@ -108,13 +108,13 @@ def _processes_without_a_log(run: StoredRun, logged: list[Measurement]) -> list[
                 continue
             tag = ".".join(folder.relative_to(run.folder).parts).split(".")
             device = None if folder == parent else folder.name.removeprefix("D")
-            entry = Entry(logged[0].name, tag, device, logged[0].launcher)
+            entry = LogHeader(logged[0].name, tag, device, logged[0].launcher)
             row = _read_output(_blank_row(run.folder, entry), folder)[-1]
             rows.append(replace(row, failure="its .data file is missing", ending="incomplete"))
     return rows
 
 
-def _blank_row(folder: Path, entry: Entry) -> Measurement:
+def _blank_row(folder: Path, entry: LogHeader) -> Measurement:
     return Measurement(
         run=folder,
         name=entry.name,
@@ -133,7 +133,8 @@ def _read_output(blank: Measurement, folder: Path) -> list[Measurement]:
     try:
         rows = []
         for result, iterations in read_segments(folder):
-            flags = as_stored(TrainingFlags.from_stored(result.config, folder / RESULT_FILE))
+            stored_flags = TrainingFlags.from_stored(result.config, folder / RESULT_FILE)
+            flags = older_runs.with_a_minibatch_count(stored_flags)
             row = replace(blank, folder=folder, result=result, iterations=iterations, flags=flags)
             rows.append(_identified(replace(row, is_last=False), flags))
     except Refused as refusal:
@@ -176,7 +177,7 @@ def _with_the_results_ending(row: Measurement) -> Measurement:
     return row
 
 
-def _read_logged_process(path: Path, entry: Entry) -> list[Measurement]:
+def _read_logged_process(path: Path, entry: LogHeader) -> list[Measurement]:
     blank = _blank_row(path.parent, entry)
     try:
         log = milabench_log.read_data_log(path)
@@ -225,7 +226,9 @@ def _as_logged(blank: Measurement, log: DataLog) -> Measurement:
         machine=parsed(machine, Machine, f"the log of {blank.process}"),
         versions={name: str(number) for name, number in versions.items() if number is not None},
     )
-    flags = _retired_flags(log) if blank.name.startswith(RETIRED_NAME) else None
+    flags = None
+    if blank.name.startswith(older_runs.TORCHATARI):
+        flags = older_runs.torchatari_flags(log.command or [])
     steps = (flags.num_envs or 1) * flags.num_steps if flags else 1
     row = replace(
         blank,
@@ -243,14 +246,6 @@ def _as_logged(blank: Measurement, log: DataLog) -> Measurement:
     # A result has a UUID as torch gives it, without NVML's prefix.
     uuids = [key.removeprefix("GPU-") for key in own_keys if key.startswith("GPU-")]
     return replace(row, uuid=uuids[0] if uuids else None)
-
-
-def _retired_flags(log: DataLog) -> TrainingFlags | None:
-    with suppress(Refused):
-        given = command_line.read(TrainingFlags, log.command or [], others=[])
-        # It left TF32 on for convolutions, as torch does.
-        return as_stored(replace(TrainingFlags(precision="tf32"), **given))
-    return None
 
 
 def _look_up(value: Any, *keys: str) -> Any:

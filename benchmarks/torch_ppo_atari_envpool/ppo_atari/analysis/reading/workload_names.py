@@ -6,7 +6,6 @@ from ppo_atari.config.launch_protocol import unchanged_name
 from ppo_atari.util.folders import PACK
 
 OUR_NAME = "torch_ppo_atari_envpool"
-RETIRED_NAME = "torchatari"
 TRAIN = "train"  # It stands for a workload and a launcher, which an output folder does not name.
 DEFAULT_WORKLOAD = "single"
 

@@ -31,7 +31,7 @@ from ppo_atari.util.text import listed
 from ppo_atari.util.writing import json_bytes
 
 RECORD_FILE, RUNS = "accept.json", "runs"
-LAST_WORDS = "The job's status is"
+STATUS_LINE = "The job's status is"
 
 # A job's ending is Slurm's state, or one of these.
 WITHDRAWN = "WITHDRAWN"  # Ctrl-C cancelled it before it started, so it changes nothing.
@@ -43,7 +43,7 @@ CUT_SHORT = "CUT_SHORT"  # Slurm called it a time-out, but it may not have had a
 UNKNOWN = "UNKNOWN"  # Slurm has forgotten it, and its log does not say how it ended.
 
 _FAULTS_OF_THE_NODE = ("FAILED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY")
-_SLURMS_LAST_WORDS = re.compile(
+_CANCELLATION_LINE = re.compile(
     r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]+?))?[ ,]+[*S]"
 )
 _ENDINGS_BY_CAUSE = {
@@ -168,10 +168,10 @@ class AcceptFolder:
         text = self._read_log(job)
         if text is None:
             return NOT_STARTED
-        by_slurm = _SLURMS_LAST_WORDS.search(text)
+        by_slurm = _CANCELLATION_LINE.search(text)
         if by_slurm:
             return _ENDINGS_BY_CAUSE.get(by_slurm[1], "CANCELLED")
-        status = re.search(rf"^{LAST_WORDS} (\d+)$", text, re.MULTILINE)
+        status = re.search(rf"^{STATUS_LINE} (\d+)$", text, re.MULTILINE)
         if status:
             return "COMPLETED" if status[1] == "0" else "FAILED"
         return UNKNOWN
@@ -204,7 +204,8 @@ class AcceptFolder:
         problem = self._problem(job, ending)
         attempts = [replace(attempt, host=job.host, was_submitted=True) for attempt in made]
         attempts.sort(key=lambda attempt: attempt.folder.name)
-        runs_say_why = ending == "FAILED" and any(map(_fails, attempts))
+        verdicts = (assess_run(attempt.rows).verdict for attempt in attempts)
+        runs_say_why = ending == "FAILED" and Verdict.FAIL in verdicts
         # The job's ending belongs to its last run, which may not be among those that were given.
         if problem and attempts and not runs_say_why and self._is_last_run(job, attempts[-1]):
             attempts[-1] = _cut_short(attempts[-1], problem)
@@ -268,10 +269,6 @@ def _dated_in_order(attempts: list[Attempt]) -> list[Attempt]:
     return dated
 
 
-def _fails(attempt: Attempt) -> bool:
-    return assess_run(attempt.rows).verdict == Verdict.FAIL
-
-
 def _cut_short(attempt: Attempt, problem: Finding) -> Attempt:
     """A process that Slurm killed, through no fault of the node's, has not failed."""
     rows = attempt.rows
@@ -314,9 +311,10 @@ def load_attempts(paths: Sequence[Path], select: str | None) -> list[Attempt]:
     Those of other workloads than the selected one are included, since they can tell of a bad GPU.
     """
     # A folder of `accept` has attempts even if no job made a run.
-    with_runs = [
-        path for path in paths if _has_runs(path) or not any(accept_folders([path]).values())
-    ]
+    with_runs = []
+    for path in paths:
+        if any(path.glob("**/*.data")) or not any(accept_folders([path]).values()):
+            with_runs.append(path)
     loaded = attempts_in(load(with_runs, also=select))
     by_real_path = grouped(loaded, lambda attempt: attempt.folder.resolve())
     attempts = []
@@ -333,7 +331,3 @@ def load_attempts(paths: Sequence[Path], select: str | None) -> list[Attempt]:
         places = listed([str(path) for path in paths])
         raise Refused(f"{places} holds no run of {select or 'this benchmark'}")
     return attempts
-
-
-def _has_runs(path: Path) -> bool:
-    return any(path.glob("**/*.data"))

@@ -84,7 +84,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Machine:
+class HostRuns:
     label: str
     host: str | None
     """None if its run does not say."""
@@ -149,7 +149,7 @@ def _age(attempt: Attempt) -> tuple[datetime, list[tuple[int, str]]]:
 
 def find_machines(
     attempts: Sequence[Attempt], listed: Sequence[str] = (), since: datetime | None = None
-) -> list[Machine]:
+) -> list[HostRuns]:
     """Group attempts by machine. Each listed host is one too, even if it has no attempt."""
     names = _host_names(attempts, listed)
     by_host: dict[str, list[Attempt]] = {names.known_as(host): [] for host in listed}
@@ -160,11 +160,11 @@ def find_machines(
             by_host.setdefault(names.known_as(attempt.host), []).append(attempt)
     for host, host_attempts in by_host.items():
         for label, machine_attempts in _split_by_gpus(host, host_attempts, since).items():
-            machines.append(Machine(label, host, _histories(machine_attempts, since)))
+            machines.append(HostRuns(label, host, _histories(machine_attempts, since)))
 
     unnamed = [attempt for attempt in attempts if not attempt.host]
     for folder, folder_attempts in grouped(unnamed, lambda attempt: attempt.folder).items():
-        machines.append(Machine(f"{folder}/", None, _histories(folder_attempts, since)))
+        machines.append(HostRuns(f"{folder}/", None, _histories(folder_attempts, since)))
     return sorted(machines, key=lambda machine: natural_order(machine.label))
 
 

@@ -10,11 +10,12 @@ from ppo_atari.analysis.reading.workload_names import (
     shipped_file,
 )
 from ppo_atari.config import Config
-from ppo_atari.config.flags import Role, TrainingFlags, as_stored
+from ppo_atari.config.flags import Role, TrainingFlags
 from ppo_atari.config.options import Count, Fraction, Positive, flag
 from ppo_atari.errors import Refused
 from ppo_atari.launch.workloads import read_workload
 from ppo_atari.results.facts import EXPERIMENT, Exemption, describe_env, exempt, flags_of, select
+from ppo_atari.results.older_runs import with_a_minibatch_count
 from ppo_atari.util.reading import check_version
 from ppo_atari.util.records import keys_of, parsed, refuse_other_keys, stored_as, to_json
 from ppo_atari.util.writing import json_bytes
@@ -188,7 +189,8 @@ def _with_default_flags(flags: dict[str, Any], where: object) -> dict[str, Any]:
     refuse_other_keys(flags, [*known, "world_size", "definitions"], where)
     network = parsed(flags.get("network", TrainingFlags.network), str, where, "'network'")
     kind_of_network = network.split(" ")[0]  # A custom network's name also gives its size.
-    checked = as_stored(TrainingFlags.from_stored(flags | {"network": kind_of_network}, where))
+    stated = TrainingFlags.from_stored(flags | {"network": kind_of_network}, where)
+    checked = with_a_minibatch_count(stated)
     work = flags_of(select(Role.WORK, unless=Exemption.SETS_A_COUNT))
     completed = {name: getattr(checked, name) for name in known if name in work or name in flags}
     ranks: Any = parsed(flags.get("world_size", 1), Count, where, "'world_size'")

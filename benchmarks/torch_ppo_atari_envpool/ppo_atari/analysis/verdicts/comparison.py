@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ppo_atari.analysis.reading.loading import undamaged
 from ppo_atari.analysis.reading.rows import Measurement
-from ppo_atari.analysis.reading.workload_names import OUR_NAME, RETIRED_NAME, is_selected
+from ppo_atari.analysis.reading.workload_names import OUR_NAME, is_selected
 from ppo_atari.analysis.statistics import noise
 from ppo_atari.analysis.statistics.aggregate import Aggregate
 from ppo_atari.analysis.statistics.uncertainty import FEWEST_RATES, Error, factor_either_way
@@ -31,6 +31,7 @@ from ppo_atari.config.config import BatchShape
 from ppo_atari.config.flags import UNROLLS_PER_STEP
 from ppo_atari.errors import Refused
 from ppo_atari.results.facts import FACTS, Differences, Exemption, Facts, differences, exempt
+from ppo_atari.results.older_runs import TORCHATARI
 
 LEAST_LEAD = 1.02  # Each node is one sample of its kind, and two of a kind differ by this much.
 CANNOT_TELL = "can't tell"
@@ -84,7 +85,7 @@ class Side:
     def work(self) -> dict[str, Any]:
         """The flags of its workload, and the program that ran it."""
         flags = dict(self.first.workload.flags) if self.first.workload else {}
-        program = OUR_NAME if self.engine else flags.get("benchmark", RETIRED_NAME)
+        program = OUR_NAME if self.engine else flags.get("benchmark", TORCHATARI)
         return {"definitions": None} | flags | {"benchmark": program}
 
     @property

@@ -195,7 +195,7 @@ class Requirement:
         if not expected:
             return
         had_no_graphs = self.baseline.measured_with.get("cudagraphs") == "off"
-        if had_no_graphs and measured.rows[0].result.used_graphs:
+        if had_no_graphs and measured.rows[0].result.resources.cudagraphs:
             text = (
                 "the baseline's rate is from runs without CUDA graphs, which a slow GPU could beat "
                 "with them: save the baseline again"

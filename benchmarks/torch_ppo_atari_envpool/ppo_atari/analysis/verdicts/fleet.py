@@ -15,7 +15,7 @@ from ppo_atari.analysis.verdicts.attempts import (
     STALE_AFTER,
     Attempt,
     History,
-    Machine,
+    HostRuns,
     find_machines,
 )
 from ppo_atari.analysis.verdicts.baseline import Baseline, Contract
@@ -96,7 +96,7 @@ class EarlierFailure:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    machine: Machine
+    machine: HostRuns
     assessments: dict[str, Assessment]
     """By workload, for those of which it has an attempt that counts."""
     findings: list[Finding] = field(default_factory=list)
@@ -334,7 +334,7 @@ class Fleet:
             baselines.append(replace(baseline, flags=changed | baseline.flags))
         return baselines
 
-    def _assessments(self, machine: Machine) -> dict[str, Assessment]:
+    def _assessments(self, machine: HostRuns) -> dict[str, Assessment]:
         return {
             name: assess(history, self.terms.tolerance, self._suspects)
             for name, history in machine.histories.items()

@@ -18,7 +18,7 @@ from ppo_atari.commands.sweep.advice import Reading, rows_of
 from ppo_atari.commands.sweep.runner import SweepRunner
 from ppo_atari.config import Config, RunConfig, command_line
 from ppo_atari.config.config import ENVS_PER_CPU_WITH_ACCELERATOR
-from ppo_atari.config.flags import UNSTATED_MINIBATCHES, NetworkWidth, override
+from ppo_atari.config.flags import NetworkWidth, override
 from ppo_atari.config.options import CpuCount, EnvCount, Options, flag
 from ppo_atari.envs.game_names import resolve_game
 from ppo_atari.errors import Refused, RunFailed
@@ -26,6 +26,7 @@ from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.gpus import list_gpus
 from ppo_atari.host.machine import describe_machine
 from ppo_atari.launch.workloads import NamedWorkload, find_workload
+from ppo_atari.results.older_runs import UNSTATED_MINIBATCHES
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE, SWEEP_PLOT_FILE
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.runtime.stopping import stop_on_signals

@@ -3,14 +3,14 @@
 import logging
 import os
 import signal
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from voir.proc import LogEntry
 
 from ppo_atari.config import command_line
 from ppo_atari.config.launch_protocol import LauncherInfo
@@ -18,13 +18,13 @@ from ppo_atari.errors import ERROR_PREFIX, STOP_SIGNALS, Interrupted
 from ppo_atari.host import limits
 from ppo_atari.host.cpus import CpuBudget
 from ppo_atari.host.topology import read_cpus
+from ppo_atari.launch.commands import Command
+from ppo_atari.launch.processes import run_all
 from ppo_atari.results.sweep import Point
 from ppo_atari.runtime.stopping import StopRequest
 from ppo_atari.util.folders import PACK
 
 log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -81,25 +81,20 @@ def train_afresh(
 
     The process is pinned to these CPUs, since a thread count alone would not keep it off others.
     """
-    launcher = LauncherInfo(launcher_pid=os.getpid(), variables=list(variables))
-    with tempfile.TemporaryFile("w+", errors="replace") as errors:
-        process = subprocess.Popen(
-            [sys.executable, str(PACK / "main.py"), *words],
-            env={**os.environ, **variables, **launcher.as_variables()},
-            stdout=subprocess.DEVNULL,
-            stderr=errors,
-            preexec_fn=lambda: os.sched_setaffinity(0, cpus),
-        )
-        while process.poll() is None:
-            time.sleep(_POLL_SECONDS)
-            if stop.signal_number:
-                process.terminate()
-                process.wait()
-        errors.seek(0)
-        lines = [line for line in errors.read().splitlines() if not line.startswith("warning: ")]
-    status = process.returncode
+    launcher = LauncherInfo(
+        launcher_pid=os.getpid(), caller_dir=str(Path.cwd()), variables=list(variables)
+    )
+    argv = [sys.executable, str(PACK / "main.py"), *words]
+    command = Command(["point"], {}, argv, {**variables, **launcher.as_variables()}, cpus=cpus)
+    errors = []
+
+    def note_errors(_: int, entry: LogEntry) -> None:
+        if entry.event == "line" and entry.pipe == "stderr":
+            errors.append(entry.data)
+
+    with tempfile.TemporaryDirectory() as logs:  # The output folder has all that a sweep keeps.
+        (status,) = run_all([command], Path(logs), stop, note_errors)
     if status < 0:
         return status, f"it was killed by signal {-status} ({signal.strsignal(-status)})"
-    if not lines:
-        return status, f"exit status {status}"
-    return status, lines[-1].removeprefix(ERROR_PREFIX)
+    lines = [line for line in "".join(errors).splitlines() if not line.startswith("warning: ")]
+    return status, lines[-1].removeprefix(ERROR_PREFIX) if lines else f"exit status {status}"

@@ -32,7 +32,7 @@ class Streams:
         """Play a rollout, and take the update's optimiser steps meanwhile."""
         for stream in (self._learner_stream, self._actor_stream):
             stream.wait_stream(torch.accelerator.current_stream(self._device))
-        update = _Update(steps, self._learner_stream, self._device, self._ranks)
+        update = _UpdateInFlight(steps, self._learner_stream, self._device, self._ranks)
         try:
             update.launch_if_there_is_room()
             with self._actor_stream:
@@ -45,7 +45,7 @@ class Streams:
         return Overlap(update.losses, trajectory, times, learner_seconds)
 
 
-class _Update:
+class _UpdateInFlight:
     """An update that is launched a minibatch at a time. `losses` is None until all are launched."""
 
     def __init__(

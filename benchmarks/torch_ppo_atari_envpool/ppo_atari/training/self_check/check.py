@@ -10,7 +10,7 @@ from ppo_atari.errors import Diverged
 from ppo_atari.results.records import SelfCheckOutcome
 from ppo_atari.runtime.device import is_accelerator
 from ppo_atari.training.self_check.inputs import fresh_state
-from ppo_atari.training.self_check.tolerances import Comparisons, Error, largest
+from ppo_atari.training.self_check.tolerances import Comparisons, TensorError, largest
 from ppo_atari.training.self_check.trial import Trial
 from ppo_atari.training.self_check.whole_device import errors_of_every_element
 
@@ -26,7 +26,7 @@ class SelfCheck:
     def __init__(self, engine: Engine, rank: int) -> None:
         self._engine = engine
         self._rank = rank
-        self._errors: list[Error] = []
+        self._errors: list[TensorError] = []
         self._moments: list[str] = []
 
     def run(self, moment: str) -> None:
@@ -57,7 +57,7 @@ class SelfCheck:
             tolerances={name: error.tolerance for name, error in errors.items()},
         )
 
-    def _measure(self) -> list[Error]:
+    def _measure(self) -> list[TensorError]:
         """Return this rank's errors. The engine's state and its envs are left as they were."""
         engine = self._engine
         comparisons = Comparisons()
@@ -78,7 +78,7 @@ class SelfCheck:
         return errors
 
 
-def _describe_mismatches(by_rank: list[list[Error]]) -> str:
+def _describe_mismatches(by_rank: list[list[TensorError]]) -> str:
     """Name the first mismatches in the order of the computation, since one spoils the next."""
     mismatches = []
     for errors_of_a_tensor in itertools.zip_longest(*by_rank):
@@ -92,7 +92,7 @@ def _describe_mismatches(by_rank: list[list[Error]]) -> str:
     return text
 
 
-def _describe(error: Error) -> str:
+def _describe(error: TensorError) -> str:
     if error.size == math.inf:
         return f"'{error.tensor}' is not finite"
     return f"'{error.tensor}' is off by {error.size:.2g} (at most {error.tolerance:g} is allowed)"

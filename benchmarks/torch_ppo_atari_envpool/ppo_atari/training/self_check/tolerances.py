@@ -41,7 +41,7 @@ def tolerances_for(network: nn.Module, precision: str) -> Tolerances:
     return _FOR_MANY_LAYERS[precision]
 
 
-class Error(NamedTuple):
+class TensorError(NamedTuple):
     tensor: str
     size: float
     """Infinite if the tensor was not finite."""
@@ -70,17 +70,17 @@ class Comparisons:
         total_norm = math.hypot(earlier_norm, norm)
         self._sums[tensor] = (total_difference, total_norm, tolerance)
 
-    def errors(self) -> list[Error]:
+    def errors(self) -> list[TensorError]:
         errors = []
         for tensor, (difference, norm, tolerance) in self._sums.items():
             size = difference / norm if math.isfinite(difference) else math.inf
-            errors.append(Error(tensor, size, tolerance))
+            errors.append(TensorError(tensor, size, tolerance))
         return errors
 
 
-def largest(errors: Iterable[Error]) -> dict[str, Error]:
+def largest(errors: Iterable[TensorError]) -> dict[str, TensorError]:
     """Return each tensor's largest error, in the order in which the tensors first come."""
-    by_tensor: dict[str, Error] = {}
+    by_tensor: dict[str, TensorError] = {}
     for error in errors:
         by_tensor[error.tensor] = max(error, by_tensor.get(error.tensor, error))
     return by_tensor

@@ -24,7 +24,7 @@ from ppo_atari.networks.base import forward
 from ppo_atari.runtime.device import synchronize
 from ppo_atari.runtime.stopping import Check
 from ppo_atari.runtime.torch_settings import deterministic_convolutions, repeats_its_bits
-from ppo_atari.training.self_check.tolerances import Error
+from ppo_atari.training.self_check.tolerances import TensorError
 
 TOLERANCE = 0.25  # Of a typical element. bfloat16 rounds by under 0.03, and a lost run is over 1.
 FEWEST_CALLS = 200  # Of backward convolutions, over all layers.
@@ -41,7 +41,7 @@ def deviation(actual: Tensor, expected: Tensor) -> Tensor:
     return (actual - expected).abs_().amax().float() / typical
 
 
-class _Layer(NamedTuple):
+class _TracedLayer(NamedTuple):
     """A layer's operation, and the shapes of its weight and of one row of input and output."""
 
     name: str
@@ -52,7 +52,7 @@ class _Layer(NamedTuple):
     is_plain_convolution: bool
 
 
-def errors_of_every_element(engine: Engine, check: Check) -> Iterator[Error]:
+def errors_of_every_element(engine: Engine, check: Check) -> Iterator[TensorError]:
     """Yield the errors of each layer's output and gradients on the engine's device."""
     dtype = torch.bfloat16 if engine.config.precision == "bf16" else torch.float32
     layers = _distinct_layers(engine)
@@ -63,17 +63,17 @@ def errors_of_every_element(engine: Engine, check: Check) -> Iterator[Error]:
             elements_in_a_row = max(layer.row.numel(), layer.output_row.numel())
             rows = min(engine.algorithm.minibatch_rows, _MOST_ELEMENTS // elements_in_a_row)
             copies = max(2, math.ceil(rows / _DISTINCT_ROWS))
-            trial = _Trial(layer, engine.device, dtype)
+            trial = _LayerTrial(layer, engine.device, dtype)
             trial.run(copies, passes, SECONDS / len(layers), check)
             yield from trial.errors()
 
 
 @torch.no_grad()
-def _distinct_layers(engine: Engine) -> list[_Layer]:
+def _distinct_layers(engine: Engine) -> list[_TracedLayer]:
     """Return the convolutions and matrix products, once for each shape. The heads are too small."""
     architecture = engine.architecture
     network = architecture.with_weights(engine.state().weights)
-    by_shapes: dict[tuple[torch.Size, ...], _Layer] = {}
+    by_shapes: dict[tuple[torch.Size, ...], _TracedLayer] = {}
 
     def note(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         row = inputs[0].shape[1:]
@@ -92,7 +92,7 @@ def _distinct_layers(engine: Engine) -> list[_Layer]:
             )
             is_plain_convolution = layer.groups == 1
         shapes = (layer.get_parameter("weight").shape, row, output_row)
-        by_shapes.setdefault(shapes, _Layer(name, apply, *shapes, is_plain_convolution))
+        by_shapes.setdefault(shapes, _TracedLayer(name, apply, *shapes, is_plain_convolution))
 
     with ExitStack() as hooks:
         for name, layer in network.named_modules():
@@ -102,10 +102,10 @@ def _distinct_layers(engine: Engine) -> list[_Layer]:
     return list(by_shapes.values())
 
 
-class _Trial:
+class _LayerTrial:
     """Repeats one layer's forward and backward pass on the device, and keeps the worst errors."""
 
-    def __init__(self, layer: _Layer, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, layer: _TracedLayer, device: torch.device, dtype: torch.dtype) -> None:
         self._layer = layer
         self._device = device
         generator = torch.Generator().manual_seed(0)
@@ -135,15 +135,15 @@ class _Trial:
             passes -= 1
             synchronize(self._device)
 
-    def errors(self) -> Iterator[Error]:
+    def errors(self) -> Iterator[TensorError]:
         deviations = self._worst.cpu().tolist()
         changes = self._changed.cpu().tolist()
         for result, worst, changed in zip(_RESULTS, deviations, changes, strict=True):
             name = f"{result} of {self._layer.name}"
             size = math.inf if math.isnan(worst) else worst
-            yield Error(f"worst element of the {name}", size, TOLERANCE)
+            yield TensorError(f"worst element of the {name}", size, TOLERANCE)
             if self._holds_to_bits:
-                yield Error(f"repeated bits of the {name}", changed, 0)
+                yield TensorError(f"repeated bits of the {name}", changed, 0)
 
     def _passes(self, copies: int) -> Iterator[None]:
         """Make a pass over so many copies of the rows at each `next`, and note its errors."""

@@ -18,7 +18,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import Architecture
 from ppo_atari.results.output_folder import read_iterations, read_result
-from ppo_atari.results.parts import Part, in_effect, read_parts
+from ppo_atari.results.parts import Part, in_effect
 from ppo_atari.results.progress import RunCounters
 from ppo_atari.results.records import (
     CHECKPOINT_FILE,
@@ -30,7 +30,7 @@ from ppo_atari.results.records import (
     VIDEO_FILE,
     StoredResult,
 )
-from ppo_atari.results.segments import result_of, split_into_segments
+from ppo_atari.results.segments import read_parts, result_of, split_into_segments
 from ppo_atari.training.planning import NO_OWN_PARTS, OwnParts, find_edits
 from ppo_atari.training.storage.checkpoint import Checkpoint, load_checkpoint
 from ppo_atari.training.storage.resumed_flags import (
@@ -199,6 +199,7 @@ def _folder_to_continue(config: Config, launcher: LauncherInfo) -> Path:
 
 
 def _read_run(config: Config, path: Path, launcher: LauncherInfo) -> OpenRun:
+    """Open the run that --resume or --auto-resume names, by what its folder holds."""
     all_parts = read_parts(path)
     parts = in_effect(all_parts)
     for part in parts:
@@ -214,9 +215,29 @@ def _read_run(config: Config, path: Path, launcher: LauncherInfo) -> OpenRun:
             f"--resume {path} holds no {CHECKPOINT_FILE}: give the output folder of a run that "
             "saved one, which --checkpoint-every 0 does not"
         )
-    if _has_ended_well(parts):
-        return _open_finished_without_a_checkpoint(config, all_parts, path, launcher)
-    return _open_at_the_start(config, all_parts, path)
+
+    # A run that finished without a checkpoint can give its result, but cannot be lengthened.
+    if parts and parts[-1].status == "ok":
+        last_flags = RunConfig.from_stored(parts[-1].config, path)
+        stored = StoredFlags(last_flags, parts[-1].resources.world_size, "the finished run")
+        flags = _continued_flags(config, stored, parts, path, launcher)
+        if flags.num_iterations != last_flags.num_iterations:
+            raise Refused(
+                f"{path} holds no {CHECKPOINT_FILE} to lengthen: choose another --output-dir"
+            )
+        return OpenRun(flags, all_parts, finished=_final_result(parts, path))
+
+    # Any other must be new, or have ended before it had trained anything.
+    flags = config.with_defaults()
+    if flags.checkpoint_every == 0:  # --auto-resume needs checkpoints, whatever the workload says.
+        flags = replace(flags, checkpoint_every=None)
+    has_trained = size_of(path / ITERATIONS_FILE) or any(part.counters.steps for part in all_parts)
+    if has_trained:
+        raise Refused(
+            f"--output-dir {path} already holds a result, and no {CHECKPOINT_FILE} to continue it "
+            "from: choose another folder"
+        )
+    return OpenRun(flags, all_parts, bytes_to_keep=_bytes_to_keep(path, RunCounters()))
 
 
 def _refuse_other_parts(run: OpenRun, own: OwnParts, launcher: LauncherInfo) -> None:
@@ -264,42 +285,14 @@ def _open_at_the_checkpoint(
             f"--resume {path} has nothing left to train, and no {RESULT_FILE} to go with its "
             "checkpoint: `ppo-atari eval` plays its policy"
         )
-    if _has_ended_well(parts) and _has_nothing_to_add(run, path):
+    final_files = [MODEL_FILE, VIDEO_FILE] if run.config.capture_video else [MODEL_FILE]
+    has_ended_well = bool(parts) and parts[-1].status == "ok"
+    has_its_files = all((path / name).exists() for name in final_files)
+    if has_ended_well and has_its_files and not run.has_training_left:
         run.finished = _final_result(parts, path)
     else:
         run.bytes_to_keep = _bytes_to_keep(path, checkpoint.counters)
     return run
-
-
-def _open_finished_without_a_checkpoint(
-    config: Config, all_parts: list[Part], path: Path, launcher: LauncherInfo
-) -> OpenRun:
-    """Open a run that can give its result, but cannot be lengthened."""
-    parts = in_effect(all_parts)
-    last_flags = RunConfig.from_stored(parts[-1].config, path)
-    stored = StoredFlags(last_flags, parts[-1].resources.world_size, "the finished run")
-    flags = _continued_flags(config, stored, parts, path, launcher)
-    if flags.num_iterations != last_flags.num_iterations:
-        raise Refused(f"{path} holds no {CHECKPOINT_FILE} to lengthen: choose another --output-dir")
-    return OpenRun(flags, all_parts, finished=_final_result(parts, path))
-
-
-def _open_at_the_start(config: Config, parts: list[Part], path: Path) -> OpenRun:
-    """Open a run that is new, or that ended before it had trained anything."""
-    flags = config.with_defaults()
-    if flags.checkpoint_every == 0:  # --auto-resume needs checkpoints, whatever the workload says.
-        flags = replace(flags, checkpoint_every=None)
-    has_trained = size_of(path / ITERATIONS_FILE) or any(part.counters.steps for part in parts)
-    if has_trained:
-        raise Refused(
-            f"--output-dir {path} already holds a result, and no {CHECKPOINT_FILE} to continue it "
-            "from: choose another folder"
-        )
-    return OpenRun(flags, parts, bytes_to_keep=_bytes_to_keep(path, RunCounters()))
-
-
-def _has_ended_well(parts: list[Part]) -> bool:
-    return bool(parts) and parts[-1].status == "ok"
 
 
 def _continued_flags(
@@ -325,10 +318,11 @@ def _refuse_another_runs_checkpoint(
     # Without parts.jsonl there is only an old result.json, which has no id and may be behind its
     # checkpoint. An old checkpoint has no id either.
     has_parts_file = size_of(path / PARTS_FILE) > 0
+    ids = {part.run for part in parts} | {part.copied_from for part in parts}
     most_iterations = max(part.counters.iterations for part in parts)
     if differences:
         cause = f"it has another {', '.join(differences)}"
-    elif has_parts_file and checkpoint.run and checkpoint.run not in _ids_of(parts):
+    elif has_parts_file and checkpoint.run and checkpoint.run not in ids:
         cause = "it has another id"
     elif has_parts_file and checkpoint.counters.iterations > most_iterations:
         cause = "it has more iterations than were trained there"
@@ -338,16 +332,6 @@ def _refuse_another_runs_checkpoint(
         f"{path / CHECKPOINT_FILE} is not of the run in that folder, since {cause}: put back "
         "the run's own, or move this one to a new folder and resume that"
     )
-
-
-def _ids_of(parts: list[Part]) -> set[str | None]:
-    return {part.run for part in parts} | {part.copied_from for part in parts}
-
-
-def _has_nothing_to_add(run: OpenRun, path: Path) -> bool:
-    if run.has_training_left or not (path / MODEL_FILE).exists():
-        return False
-    return not run.config.capture_video or (path / VIDEO_FILE).exists()
 
 
 def _bytes_to_keep(path: Path, saved: RunCounters) -> dict[str, int]:

@@ -258,7 +258,12 @@ class Recorder:
             return 0.0
         with self._lock:
             self._take_snapshot(engine)
-            if not self._checkpoint_is_due():
+            every = self.run.config.checkpoint_every
+            if every is None:
+                is_due = time.perf_counter() >= self._saved_at + SECONDS_BETWEEN_CHECKPOINTS
+            else:
+                is_due = every > 0 and self.run.part.counters.iterations % every == 0
+            if not is_due:
                 return 0.0
             started = time.perf_counter()
             read_meters()
@@ -299,7 +304,7 @@ class Recorder:
     @contextmanager
     def noting_a_bad_ending(self, stop: StopRequest) -> Iterator[None]:
         """Store an error or an interruption in the context as the part's ending."""
-        stop.last_words = self._end_for_good
+        stop.before_forced_exit = self._end_for_good
         try:
             yield
         except BaseException as error:
@@ -356,12 +361,6 @@ class Recorder:
             log_sizes,
             run_id,
         )
-
-    def _checkpoint_is_due(self) -> bool:
-        every = self.run.config.checkpoint_every
-        if every is None:
-            return time.perf_counter() >= self._saved_at + SECONDS_BETWEEN_CHECKPOINTS
-        return every > 0 and self.run.part.counters.iterations % every == 0
 
     def _save_checkpoint(self) -> None:
         if self._files and self._unsaved:
