@@ -45,7 +45,7 @@ TROUBLES = [
 
 def test_every_kind_has_a_row_in_the_policy_and_in_the_manual():
     assert set(POLICY) == set(Kind)
-    manual = (ROOT / "docs/measurement.md").read_text()
+    manual = (ROOT / "docs/rules.md").read_text()
     for kind, verdict in POLICY.items():
         assert f"| `{kind}` | {'a note' if verdict == 'pass' else verdict} |" in manual
 
