@@ -1,1 +1,1 @@
-"""The speed harness behind `make perf`, `make perf-gpu` and `make perf-model`."""
+"""The speed harness behind `make perf`, `make perf-gpu` and `make perf-verdicts`."""

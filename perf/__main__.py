@@ -17,7 +17,7 @@ from ppo_atari.host.machine import describe_machine, installed_versions
 from ppo_atari.results.records import Machine
 from ppo_atari.util.folders import check_writable
 from ppo_atari.util.reading import read_json
-from ppo_atari.util.records import parsed, to_json
+from ppo_atari.util.validation import parsed, to_json
 from ppo_atari.util.writing import write_json
 
 from . import suites, tables

@@ -24,8 +24,8 @@ from ppo_atari.launch.workloads import find_workload
 from ppo_atari.results.records import Limit, Machine
 from ppo_atari.runtime import device as devices
 from ppo_atari.util.folders import check_writable
-from ppo_atari.util.records import to_json
 from ppo_atari.util.text import figure, table
+from ppo_atari.util.validation import to_json
 from ppo_atari.util.writing import write_json
 
 from .command import run_command

@@ -21,7 +21,7 @@ from ppo_atari.envs.atari import AtariFactory
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.results.segments import read_parts
 from ppo_atari.training.loop import Seeds
-from ppo_atari.training.storage.folder import OpenRun
+from ppo_atari.training.storage.opening import OpenRun
 from ppo_atari.training.storage.recorder import Files
 from ppo_atari.training.storage.state import RunState
 

@@ -12,12 +12,12 @@ import numpy as np
 from ppo_atari.analysis.reading.workload_names import OUR_NAME, shipped_names, short_name
 from ppo_atari.config import Config
 from ppo_atari.launch.workloads import find_workload
+from ppo_atari.results.iterations import Iteration
 from ppo_atari.results.parts import Part
-from ppo_atari.results.progress import Iteration
-from ppo_atari.training.storage.folder import OpenRun
+from ppo_atari.training.storage.opening import OpenRun
 from ppo_atari.training.storage.recorder import Files
 from ppo_atari.training.storage.state import RunState
-from ppo_atari.util.records import parsed
+from ppo_atari.util.validation import parsed
 
 NAME = OUR_NAME
 RATE, STEPS, MODEL = 20_000, 16_384, "NVIDIA H100"

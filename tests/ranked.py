@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.launcher_variables import read_launcher
 from ppo_atari.runtime.rendezvous import join_ranks
 from ppo_atari.runtime.stopping import StopRequest
 from support import Trainee

@@ -13,7 +13,7 @@ from ppo_atari.commands.train import read_flags
 from ppo_atari.config import Config
 from ppo_atari.envs.atari import find_envs
 from ppo_atari.host.cpus import find_budget
-from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.launcher_variables import read_launcher
 from ppo_atari.runtime.siblings import Process, join_launch
 from ppo_atari.training.voir_events import Voir, connect_to_voir
 
@@ -25,7 +25,7 @@ def main(words: Sequence[str]) -> None:
     # config/flags.py declares the flags, and dev.yaml has the benchmark's values for them.
     flags = read_flags(words, launcher, voir.options)
 
-    # The processes of a node's GPUs are measured together (runtime/launcher.py).
+    # The processes of a node's GPUs are measured together (runtime/launcher_variables.py).
     with join_launch(launcher, flags.peer_timeout) as process:
         benchmark(flags, process, voir)
 
@@ -35,7 +35,7 @@ def benchmark(flags: Config, process: Process, voir: Voir) -> None:
     from ppo_atari.networks import find_architecture
     from ppo_atari.training.planning import claim_hardware, plan_training, set_env_count
     from ppo_atari.training.run import start_run
-    from ppo_atari.training.storage.folder import open_run
+    from ppo_atari.training.storage.opening import open_run
 
     launcher = process.launcher
     with open_run(flags, launcher) as folder:

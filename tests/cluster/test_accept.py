@@ -13,7 +13,7 @@ import pytest
 
 import cluster
 import fleets
-from ppo_atari.cluster import calls, jobs
+from ppo_atari.cluster import jobs, scheduling
 from ppo_atari.cluster.slurm import NodeState, QueuedJob
 from support import ROOT, strict
 
@@ -226,7 +226,7 @@ def test_ctrl_c_cancels_its_own_jobs_and_one_that_had_not_started_changes_nothin
     assert kinds(said) == {"node01": {"interrupted"}}
 
     slurm.clear()
-    monkeypatch.setattr(calls, "PICKED_UP_WITHIN", timedelta(0))  # A week has passed.
+    monkeypatch.setattr(scheduling, "PICKED_UP_WITHIN", timedelta(0))  # A week has passed.
     run(*command)
     assert "node03.3" in jobs_that_ran()
 

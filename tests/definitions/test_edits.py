@@ -16,7 +16,7 @@ from ppo_atari.algorithms import ALGORITHMS, ppo
 from ppo_atari.algorithms.optimisers import Adam, PlainOptimiser
 from ppo_atari.algorithms.ppo import Ppo, PpoTargets
 from ppo_atari.config.launch_protocol import LauncherInfo
-from ppo_atari.engines.fast.tuned_learner import TunedLearner
+from ppo_atari.engines.fast.tuned_cnn_learner import TunedLearner
 from ppo_atari.networks.models import NatureCnn, heads_in_float32
 from scenarios import TOY
 from support import flat, relative_error

@@ -6,7 +6,7 @@ import torch
 import ppo_atari
 from ppo_atari import Config
 from ppo_atari.algorithms import ppo
-from ppo_atari.engines.fast import tuned_learner
+from ppo_atari.engines.fast import tuned_cnn_learner
 from support import SHORT, lines_in, relative_error
 from toys import LEARNS_CUES, Delayed, cues, vector
 
@@ -45,7 +45,7 @@ def test_the_engines_give_the_same_first_losses(trainee, game):
 def test_the_fast_gradient_is_autograds_however_it_is_split(
     trainee, monkeypatch, cpus, shape, capability
 ):
-    monkeypatch.setattr(tuned_learner, "ROWS_PER_THREAD", 6)
+    monkeypatch.setattr(tuned_cnn_learner, "ROWS_PER_THREAD", 6)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     fast, reference = (
         trainee(cues(5, shape=shape), cpus, engine=engine, num_minibatches=1)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppo_atari.engines.fast.frames import SharedScreens
-from ppo_atari.engines.fast.workers import even_slices
+from ppo_atari.engines.fast.worker_threads import even_slices
 from ppo_atari.envs.base import Spaces
 
 

@@ -12,7 +12,7 @@ from ppo_atari.engines.fast.learner import AutogradLearner
 from ppo_atari.engines.fast.players import Player
 from ppo_atari.engines.fast.streams import MINIBATCHES_IN_FLIGHT
 from ppo_atari.networks.base import forward
-from ppo_atari.results.progress import RunCounters
+from ppo_atari.results.iterations import RunCounters
 from ppo_atari.runtime.device import DeviceSpan
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop

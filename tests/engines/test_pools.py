@@ -9,7 +9,7 @@ import torch
 import scenarios
 from ppo_atari import Config
 from ppo_atari.engines.base import EngineSpec
-from ppo_atari.engines.fast.arrangement import arrange
+from ppo_atari.engines.fast.work_division import arrange
 from ppo_atari.envs.atari import AtariFactory, AtariPool
 from scenarios import CAPTURED, EAGER, GAME, SIMULATED
 from support import PATIENCE, SHORT, Trainee, result_in, words

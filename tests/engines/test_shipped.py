@@ -23,7 +23,7 @@ from ppo_atari.engines.fast.hand_written import (
     ppo_output_gradient,
 )
 from ppo_atari.engines.fast.obstacles import find_obstacle_in_loss
-from ppo_atari.engines.fast.tuned import TunedNetwork
+from ppo_atari.engines.fast.tuned_cnn import TunedNetwork
 from ppo_atari.envs.vector import VectorEnvFactory
 from ppo_atari.launch.changes import workload_changes
 from ppo_atari.networks import models

@@ -20,7 +20,7 @@ from ppo_atari.host.cpus import find_budget
 from ppo_atari.host.gpus import gpu_node
 from ppo_atari.networks.base import Costs
 from ppo_atari.runtime.device import free_memory
-from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.launcher_variables import read_launcher
 from support import SHORT, result_in, words
 
 pytestmark = pytest.mark.toy_atari

@@ -10,7 +10,7 @@ from folders import output_folder, steady
 from ppo_atari.host.contention import LoadMeter
 from ppo_atari.host.cpus import CpuBudget
 from ppo_atari.launch.workloads import read_workload
-from ppo_atari.util.records import to_json
+from ppo_atari.util.validation import to_json
 from support import POD, PPO_ATARI, SECRETS, SHORT, result_in, strict, words
 
 pytestmark = [pytest.mark.toy_atari, pytest.mark.slow]

@@ -14,7 +14,7 @@ from ppo_atari.errors import Refused
 from ppo_atari.launch.commands import commands_for, find_gpus
 from ppo_atari.launch.workloads import find_workload
 from ppo_atari.runtime.device import convolution_precision
-from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.launcher_variables import read_launcher
 from ppo_atari.runtime.torch_settings import MIOPEN_FOLDERS, torch_settings
 from support import strict
 

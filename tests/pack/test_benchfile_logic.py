@@ -17,7 +17,7 @@ from ppo_atari.config import Config
 from ppo_atari.config.config import VoirOptions
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.launch.expressions import resolve_expressions
-from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.launcher_variables import read_launcher
 from ppo_atari.util.folders import PACK
 from support import TESTS
 

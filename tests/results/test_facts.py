@@ -12,7 +12,7 @@ import stand_in_nvml
 from fleets import NAME, node, write_lines
 from ppo_atari import Config, Refused
 from ppo_atari.analysis.reading.loading import load_run
-from ppo_atari.commands.like import workload_like
+from ppo_atari.commands.bench_like import workload_like
 from ppo_atari.config import command_line
 from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.launch.changes import workload_changes

@@ -12,7 +12,7 @@ from ppo_atari.config import RunConfig
 from ppo_atari.launch.commands import commands_for, find_gpus
 from ppo_atari.launch.workloads import find_workload
 from ppo_atari.runtime import device
-from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.launcher_variables import read_launcher
 from ppo_atari.runtime.torch_settings import torch_settings
 
 ONE, FOUR = {"SLURM_JOB_GPUS": "0"}, {"SLURM_JOB_GPUS": "0,1,2,3"}

@@ -64,7 +64,7 @@ def test_a_signal_ends_the_run_without_finishing_the_phase(signalled, place, nth
 
 
 def test_a_signal_saves_the_last_finished_iteration(signalled, run):
-    place = "ppo_atari.engines.fast.tuned_learner.TunedLearner.step"
+    place = "ppo_atari.engines.fast.tuned_cnn_learner.TunedLearner.step"
     child = signalled(place, 7, signal.SIGTERM, checkpoint_every=None)
     assert child.wait() == 143
     assert "interrupted after 48 steps, with 2 rates\nTo continue, give --resume" in child.output

@@ -13,7 +13,7 @@ from ppo_atari.host import limits
 from ppo_atari.host.contention import LoadMeter
 from ppo_atari.host.cpus import find_budget
 from ppo_atari.networks.base import Costs
-from ppo_atari.results.progress import RunCounters
+from ppo_atari.results.iterations import RunCounters
 from ppo_atari.results.records import Contention, Limit
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop

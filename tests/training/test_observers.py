@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from cutting import cut_short
 from ppo_atari.algorithms.ppo import Ppo
-from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.progress_bar import ProgressBar
 from support import SHORT, lines_in, words
 
 pytestmark = pytest.mark.toy_atari

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -161,6 +162,65 @@ def test_a_resume_with_other_code_is_refused(first, second, length):
     assert result_in("out")["status"] == "ok"
 
 
+class Scaled(Ppo):
+    @property
+    def scale(self):
+        return 1.0
+
+
+def with_a_property(flags):
+    class Scaled(Ppo):
+        @property
+        def scale(self):
+            return 50.0
+
+    return Scaled(flags)
+
+
+def with_a_method(kind, method):
+    def make(flags):
+        algorithm = kind(flags)
+        algorithm.learning_rate = method
+        return algorithm
+
+    return make
+
+
+SLOW = with_a_method(Ppo, lambda _: 1e-5)
+FAST = with_a_method(Ppo, lambda _: 1e-3)
+PATCHED_A2C = with_a_method(A2c, lambda _: 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(Scaled, with_a_property), (PATCHED_A2C, A2c), (SLOW, FAST)]
+)
+def test_a_property_and_a_method_of_the_object_are_code_too(first, second):
+    train_a_method(FLAGS | {"output_dir": "out"}, first)
+    with pytest.raises(Refused, match="use the same code"):
+        train_a_method({"resume": "out"}, second)
+    train_a_method({"resume": "out"}, first)
+
+
+def test_a_class_has_the_same_digest_in_every_process(spawn, monkeypatch):
+    script = (
+        "from ppo_atari.definitions.source import digest_of_class\n"
+        "class A:\n"
+        "    logged = [{'kl', 'entropy', 'value', 'clip'}]\n"
+        "    def f(self, x): return x in {'kl', 'entropy', 'value', 'clip'}\n"
+        "print(digest_of_class(A))"
+    )
+    digests = set()
+    for seed in "123":
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        digests.add(spawn(sys.executable, "-c", script).succeeds())
+    assert len(digests) == 1
+
+
+def test_a_mistake_inside_a_constructor_reaches_the_caller():
+    with pytest.raises(TypeError, match="NoneType"):
+        train_a_method(FLAGS, lambda flags: 1 + None)
+
+
 def test_a_resume_goes_on_with_the_schedule_and_eval_needs_no_algorithm(run):
     train_a_method(FLAGS | {"output_dir": "out"})
     train_a_method({"resume": "out", "num_iterations": 6})
@@ -239,6 +299,12 @@ def test_a_stopped_run_ends_well_and_can_go_on(overlap):
     assert train_a_method({"resume": "out"})[0].steps == 64
 
 
+def test_a_run_that_is_stopped_in_its_warm_up_has_no_rate_and_has_not_failed(run):
+    result, _ = train_a_method(FLAGS | {"warmup_iterations": 2}, stop_at=1)
+    assert (result.status, result.steps_per_second) == ("ok", None)
+    assert strict(run("report", result.output_dir, "--json").out)["verdict"] == "inconclusive"
+
+
 def test_two_ranks_train_one_method_from_given_weights_and_stop_together(simulators):
     first, _ = train_a_method(FLAGS)
     flags = FLAGS | {"output_dir": "out", "init_from": first.output_dir}
@@ -292,6 +358,15 @@ def test_a_resume_does_not_need_the_first_weights_again(run):
     Path("first").rename("gone")
     run(*command, "--num-iterations=4")
     assert digest and result_in("out")["initial_weights"] == digest
+
+
+def test_a_resume_compares_the_first_weights_and_not_their_path(run, refused):
+    run("train", *words(SHORT, output_dir="first"))
+    command = ["train", *words(SHORT, output_dir="out", auto_resume=True)]
+    run(*command, "--init-from=first")
+    run(*command, f"--init-from={Path('first/model.pt').absolute()}")
+    run("train", "--resume=first", "--num-iterations=4")
+    assert "does not hold the weights" in refused(*command, "--init-from=first")
 
 
 def test_weights_that_do_not_fit_are_refused_before_training(run, refused):

@@ -7,7 +7,7 @@ try:
     from ppo_atari.api import evaluate, load_policy, train
     from ppo_atari.config import Config
     from ppo_atari.results.evaluation import Evaluation
-    from ppo_atari.results.progress import Episode, Iteration
+    from ppo_atari.results.iterations import Episode, Iteration
     from ppo_atari.results.records import Result
 except Exception as error:
     error.add_note(advice_on_pythonpath() or "run `make install`")

@@ -14,9 +14,9 @@ from ppo_atari.config.options import flag
 from ppo_atari.errors import Refused
 from ppo_atari.host.binding import unbound
 from ppo_atari.results.evaluation import Evaluation
-from ppo_atari.results.progress import Iteration
+from ppo_atari.results.iterations import Iteration
 from ppo_atari.results.records import Result
-from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.launcher_variables import read_launcher
 from ppo_atari.runtime.siblings import Process
 
 if TYPE_CHECKING:
@@ -58,15 +58,15 @@ def train(
     with unbound():
         from ppo_atari.algorithms import Impala, check_factory
         from ppo_atari.envs.vector import VectorEnvFactory
-        from ppo_atari.training.planning import OwnParts, planned
+        from ppo_atari.training.planning import Replacements, planned
         from ppo_atari.training.run import start_run
-        from ppo_atari.training.storage.folder import open_run
+        from ppo_atari.training.storage.opening import open_run
 
         if algorithm is not None:
             check_factory(algorithm)
         if isinstance(algorithm, type) and issubclass(algorithm, Impala) and not config.algorithm:
             config = dataclasses.replace(config, algorithm="impala")
-        own = OwnParts(None if envs is None else VectorEnvFactory(envs), network, algorithm)
+        own = Replacements(None if envs is None else VectorEnvFactory(envs), network, algorithm)
         if envs is not None:
             config = _for_custom_envs(config, envs)
 
@@ -79,7 +79,7 @@ def train(
                 planned(folder.config, Process(launcher), own) as plan,
                 start_run(plan, folder) as run,
             ):
-                run.call_back(on_iteration)
+                run.train_with_callback(on_iteration)
             return run.result.exported(run.folder)
 
 

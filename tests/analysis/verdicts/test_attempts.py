@@ -18,6 +18,7 @@ from fleets import (
     write_lines,
 )
 from folders import data_file, steady
+from ppo_atari.analysis.reading.workload_names import OUR_NAME
 from support import strict
 
 PAUSED = [*steady(RATE, 29), 16_384 / 6.8]
@@ -198,3 +199,29 @@ def test_a_gpu_of_which_only_milabench_knew_the_uuid_is_the_same_in_a_later_run(
     log = Path(f"fleet/crashed/{NAME}.D0.data")
     log.write_text(log.read_text().replace('"time": 0', f'"time": {JUNE_1 - 3600}'))
     assert fleet("--min-rate=1", status=0)["a"]["earlier_failures"]
+
+
+def test_a_namesake_with_another_model_is_a_machine_of_its_own_and_hides_none(run):
+    for number in range(4):
+        other = {"speed": 0.25, "machine": {"accelerator": "Older"}} if number == 2 else {}
+        odd = {slot: {"gpu": {"uuid": f"GPU-{number}-{slot}"}} for slot in range(2)}
+        node("localhost", gpus=2, run=f"run{number}", day=number / 10, odd=odd, **other)
+    said = run("fleet", "fleet", f"--min-rate={RATE / 2}", status=1).out
+    assert said.startswith("3 of 4 nodes passed")
+
+
+def test_a_run_on_another_gpu_does_not_clear_a_changed_runs_fault(fleet):
+    changed = {"workload_changes": {"cpus": [None, 2]}}
+    node("a", gpus=1, run="first", gpu={"uuid": "GPU-1"})
+    faulty = {"uuid": "GPU-1", "uncorrected_ecc_errors": 3}
+    node("a", gpus=1, run="second", day=1, gpu=faulty, **changed)
+    node("a", gpus=1, run="third", day=2, gpu={"uuid": "GPU-0"})
+    assert kinds(fleet("--min-rate=1")) == {"a": {"hardware_error"}}
+
+
+def test_a_host_whose_gpus_were_all_replaced_long_ago_is_one_machine(run):
+    for name, day in ((f"{OUR_NAME}-resnet", -90), (NAME, 0)):
+        odd = {slot: {"gpu": {"uuid": f"GPU-{day}-{slot}"}} for slot in range(2)}
+        node("a", gpus=2, run=name, name=name, day=day, odd=odd)
+    node("b", gpus=2)
+    run("compare", "fleet/a", "fleet/b")

@@ -15,7 +15,7 @@ from ppo_atari.errors import Diverged
 from ppo_atari.results.parts import Part
 from ppo_atari.results.records import GpuHealth, Resources
 from ppo_atari.results.segments import read_parts, result_of
-from ppo_atari.training.storage import folder
+from ppo_atari.training.storage import opening
 from ppo_atari.training.storage.checkpoint import load_checkpoint
 from support import FORMAT_1, lines_in, result_in, strict, words
 from toys import Steady, cues, vector
@@ -79,7 +79,7 @@ def test_a_folder_is_locked_before_it_is_read(run, refused):
         lines.append(refused("train", "--resume=out"))
         return load_checkpoint(path)
 
-    with patch.object(folder, "load_checkpoint", load_while_another_tries):
+    with patch.object(opening, "load_checkpoint", load_while_another_tries):
         run("train", "--resume=out")
     assert "in use by a running process" in lines[0]
 

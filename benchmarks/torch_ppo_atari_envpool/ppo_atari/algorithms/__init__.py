@@ -1,7 +1,7 @@
 """The learning algorithms, by the names that --algorithm takes."""
 
 from collections.abc import Callable
-from inspect import isabstract
+from inspect import isabstract, signature
 from typing import Any
 
 from ppo_atari.algorithms.base import Algorithm, Targets
@@ -35,9 +35,10 @@ def make_algorithm(config: ResolvedConfig, own: AlgorithmFactory | None = None) 
     if own is None:
         return ALGORITHMS[config.algorithm](config)
     try:
-        algorithm = own(config)
+        signature(own).bind(config)
     except TypeError as error:
-        raise Refused(f"algorithm cannot be made from the flags alone: {error}") from error
+        raise Refused(f"algorithm cannot be made from the flags alone: {error}") from None
+    algorithm = own(config)
     name = type(algorithm).__name__
     if not isinstance(algorithm, Algorithm):
         raise Refused(f"algorithm gave a {name}: make it return an Algorithm")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
-from ppo_atari.analysis.verdicts.acceptance import (
+from ppo_atari.analysis.verdicts.accept_folder import (
     CUT_SHORT,
     NO_SUCH_NODE,
     NODE_DOWN,
@@ -24,7 +24,7 @@ from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.runtime.stopping import StopRequest
 from ppo_atari.util.folders import LockedFolder
 from ppo_atari.util.hostlist import for_slurm
-from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.progress_bar import ProgressBar
 from ppo_atari.util.text import counted, printable
 
 SECONDS_UNTIL_STUCK = 30.0  # Slurm can show a reason for a moment, until it next schedules.

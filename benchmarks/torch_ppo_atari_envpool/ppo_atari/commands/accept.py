@@ -16,7 +16,7 @@ from ppo_atari.analysis.reading.workload_names import (
     shipped_file,
     short_name,
 )
-from ppo_atari.analysis.verdicts.acceptance import (
+from ppo_atari.analysis.verdicts.accept_folder import (
     AcceptFolder,
     Call,
     StoredTerms,
@@ -24,9 +24,9 @@ from ppo_atari.analysis.verdicts.acceptance import (
 from ppo_atari.analysis.verdicts.attempts import ACCEPT_LOGS
 from ppo_atari.analysis.verdicts.fleet import Terms, refuse_one_floor_for_several
 from ppo_atari.cluster import slurm
-from ppo_atari.cluster.calls import begin_or_pick_up, measure_and_judge
 from ppo_atari.cluster.hosts import read_hosts
 from ppo_atari.cluster.jobs import Jobs
+from ppo_atari.cluster.scheduling import begin_or_pick_up, measure_and_judge
 from ppo_atari.commands.fleet.command import (
     JudgingOptions,
     checked_outputs,
@@ -42,8 +42,8 @@ from ppo_atari.launch.workloads import find_workload
 from ppo_atari.runtime.stopping import stop_on_signals
 from ppo_atari.util.folders import LockedFolder, default_parent, make_folder
 from ppo_atari.util.hostlist import HostNames
-from ppo_atari.util.records import Range
 from ppo_atari.util.text import listed
+from ppo_atari.util.validation import Range
 
 _DEFAULT_WORKLOADS = (Path("fixed"), Path("resnet"))
 

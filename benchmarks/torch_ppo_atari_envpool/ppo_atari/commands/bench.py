@@ -11,11 +11,11 @@ from typing import Annotated, Any
 from ppo_atari.analysis.documents.writing import Outputs
 from ppo_atari.analysis.reading.loading import load_run
 from ppo_atari.analysis.reading.rows import Measurement
-from ppo_atari.analysis.verdicts.assessment import assess_run
 from ppo_atari.analysis.verdicts.comparison import Side
 from ppo_atari.analysis.verdicts.findings import refuse_a_failed_run
+from ppo_atari.analysis.verdicts.node_assessment import assess_run
 from ppo_atari.commands import compare
-from ppo_atari.commands.like import workload_like
+from ppo_atari.commands.bench_like import workload_like
 from ppo_atari.commands.report import Report
 from ppo_atari.config import Config, command_line
 from ppo_atari.config.flags import override
@@ -28,9 +28,9 @@ from ppo_atari.launch.processes import run_all
 from ppo_atari.launch.workloads import find_workload
 from ppo_atari.runtime.stopping import StopRequest, stop_on_signals
 from ppo_atari.util.folders import LockedFolder, default_parent, new_folder, refuse_a_url
-from ppo_atari.util.progress import ProgressBar
-from ppo_atari.util.records import Range
+from ppo_atari.util.progress_bar import ProgressBar
 from ppo_atari.util.text import is_file_name
+from ppo_atari.util.validation import Range
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from ppo_atari.analysis.documents.document import (
     Chart,
     Charts,
     Document,
-    Facts,
     Heading,
+    LabelledValues,
     Note,
     Table,
     Text,
@@ -199,7 +199,7 @@ def document(groups: list[Group], gate: list[Finding] | None = None) -> Document
             continue
         for side in group:
             blocks += warning_notes(side.assessment, f" for {side.letter} in {_name(group)}")
-    blocks.append(Facts([(side.letter, _describe(side)) for side in machines]))
+    blocks.append(LabelledValues([(side.letter, _describe(side)) for side in machines]))
     for group in shared:
         blocks += _section(group)
     blocks += map(Note, _FOOTNOTES)

@@ -6,14 +6,14 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 from ppo_atari.analysis.reading.loading import load
-from ppo_atari.analysis.verdicts.assessment import assess_run
 from ppo_atari.analysis.verdicts.findings import Kind, Verdict
+from ppo_atari.analysis.verdicts.node_assessment import assess_run
 from ppo_atari.config.config import FRAMES_PER_STEP
 from ppo_atari.config.launch_protocol import BENCH, LauncherInfo
 from ppo_atari.errors import Diverged, is_an_interruption
-from ppo_atari.results.progress import Iteration
+from ppo_atari.results.iterations import Iteration
 from ppo_atari.results.records import CHECKPOINT_FILE, StoredResult
-from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.progress_bar import ProgressBar
 from ppo_atari.util.text import counted, figure, printable
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from ppo_atari.analysis.documents.document import (
     Chart,
     Charts,
     Document,
-    Facts,
     Heading,
+    LabelledValues,
     Line,
     Note,
     Table,
@@ -30,7 +30,6 @@ from ppo_atari.analysis.reading.workload_names import TRAIN, short_name
 from ppo_atari.analysis.statistics import noise
 from ppo_atari.analysis.statistics.aggregate import LAST_GAMES, aggregate
 from ppo_atari.analysis.statistics.uncertainty import LEVEL, factor_either_way, running_mean
-from ppo_atari.analysis.verdicts.assessment import Assessment, assess_run
 from ppo_atari.analysis.verdicts.comparison import assess_one_machine
 from ppo_atari.analysis.verdicts.findings import (
     BUSY_CPUS,
@@ -38,15 +37,16 @@ from ppo_atari.analysis.verdicts.findings import (
     Verdict,
     refuse_a_failed_run,
 )
+from ppo_atari.analysis.verdicts.node_assessment import Assessment, assess_run
 from ppo_atari.commands.sweep.advice import stored_document
 from ppo_atari.config import command_line
 from ppo_atari.config.config import FRAMES_PER_STEP
 from ppo_atari.config.options import Options
 from ppo_atari.errors import Refused
-from ppo_atari.results.progress import RECENT_GAMES
+from ppo_atari.results.iterations import RECENT_GAMES
 from ppo_atari.results.records import SWEEP_FILE, GpuHealth, SelfCheckOutcome, excess, merged_checks
-from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted, figure
+from ppo_atari.util.validation import to_json
 
 _VERDICTS = {
     Verdict.PASS: "The run is valid.",
@@ -160,7 +160,7 @@ class Report:
         if not short:
             facts += [*self._machine_facts(), *self._speed_facts(), *self._other_facts()]
         facts.append(("Folder", str(first.run)))
-        blocks.append(Facts(facts))
+        blocks.append(LabelledValues(facts))
         if not short:
             blocks += [Charts(self._charts), *self._process_table(), *self._milabench_table()]
         title = f"{first.host or 'A run'}: {first.name}, {explanation.describe_dates(self._rows)}"

@@ -19,7 +19,7 @@ from ppo_atari.analysis.documents.document import (
     Chart,
     Charts,
     Document,
-    Facts,
+    LabelledValues,
     Line,
     Note,
     Table,
@@ -255,7 +255,7 @@ def _document(named: Named, notes: list[Note], curves: Callable[[], Curves]) -> 
         games += group_games
 
     blocks.append(_table(games, groups))
-    blocks.append(Facts([(group.name, _describe(group)) for group in groups]))
+    blocks.append(LabelledValues([(group.name, _describe(group)) for group in groups]))
     blocks += [*notes, *map(Note, _notes_on_repeated_seeds(games, groups))]
     rows = [row for _, group_rows in named for row in group_rows]
     failed = sum(bool(row.failure) for row in rows)

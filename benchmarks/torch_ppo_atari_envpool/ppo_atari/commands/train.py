@@ -19,7 +19,7 @@ from ppo_atari.config.options import Options
 from ppo_atari.errors import Refused, RunFailed, advice_on_pythonpath
 from ppo_atari.launch.workloads import find_workload
 from ppo_atari.results.records import RESULT_FILE
-from ppo_atari.runtime.launcher import read_launcher
+from ppo_atari.runtime.launcher_variables import read_launcher
 from ppo_atari.runtime.siblings import join_launch
 from ppo_atari.runtime.stopping import stop_on_signals
 from ppo_atari.util.folders import check_writable
@@ -38,7 +38,7 @@ def run(words: Sequence[str]) -> None:
         # These load torch, which can wait until the flags are known to be good.
         from ppo_atari.training.planning import planned
         from ppo_atari.training.run import start_run
-        from ppo_atari.training.storage.folder import open_run
+        from ppo_atari.training.storage.opening import open_run
 
         with open_run(config, launcher) as folder:
             if folder.finished:

@@ -15,7 +15,7 @@ import tyro
 from ppo_atari.config.flags import TrainingFlags
 from ppo_atari.config.options import Option, Options, describe, flag
 from ppo_atari.errors import Refused
-from ppo_atari.util.records import validated
+from ppo_atari.util.validation import validated
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 

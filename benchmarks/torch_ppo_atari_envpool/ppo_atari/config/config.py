@@ -10,7 +10,7 @@ from ppo_atari.config.options import Count, EpisodeSteps, Options, Seed
 from ppo_atari.errors import Refused
 from ppo_atari.util import extras
 from ppo_atari.util.folders import check_writable
-from ppo_atari.util.records import Range
+from ppo_atari.util.validation import Range
 
 ENVS_PER_CPU = 4
 ENVS_PER_CPU_WITH_ACCELERATOR = 8

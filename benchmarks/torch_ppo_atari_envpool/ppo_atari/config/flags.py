@@ -18,7 +18,7 @@ from ppo_atari.config.options import (
     Seed,
     describe,
 )
-from ppo_atari.util.records import Range
+from ppo_atari.util.validation import Range
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from tyro.conf import Positional
 
 from ppo_atari.errors import Refused
 from ppo_atari.util.folders import refuse_a_url
-from ppo_atari.util.records import Range, parsed, to_json, validated
+from ppo_atari.util.validation import Range, parsed, to_json, validated
 
 MAX_ENVS = 65_536
 

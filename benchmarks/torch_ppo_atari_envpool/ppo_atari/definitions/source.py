@@ -7,12 +7,13 @@ so only a change to the code itself changes a digest.
 import ast
 import hashlib
 import inspect
+import pprint
 import re
 import sys
 import textwrap
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,15 +71,25 @@ def digest_of_class(own: type) -> str:
 
     It goes by each method, since a notebook keeps the source of functions, and not of classes.
     """
-    outlines = []
+    members = []
     for base in own.__mro__:
-        if base.__module__.partition(".")[0] in ("ppo_atari", *sys.stdlib_module_names):
-            continue
-        for name, member in sorted(vars(base).items()):
-            if inspect.isroutine(member):
-                outlines.append((name, _outline_of_function(inspect.unwrap(member))))
-            elif not name.startswith(("__", "_abc_")):
-                outlines.append((name, _outline_of_setting(member)))
+        if base.__module__.partition(".")[0] not in ("ppo_atari", *sys.stdlib_module_names):
+            members += sorted(vars(base).items())
+    return digest_of_members(members)
+
+
+def digest_of_members(members: Iterable[tuple[str, Any]]) -> str:
+    """Return a digest of these functions, properties and settings, with their names."""
+    outlines = []
+    for name, member in members:
+        if isinstance(member, property):
+            member = member.fget
+        elif isinstance(member, cached_property):
+            member = member.func
+        if inspect.isroutine(member):
+            outlines.append((name, _outline_of_function(inspect.unwrap(member))))
+        elif not name.startswith(("__", "_abc_")):
+            outlines.append((name, _outline_of_setting(member)))
     return hashlib.sha256(repr(outlines).encode()).hexdigest()[:12]
 
 
@@ -97,7 +108,8 @@ def _outline_of_function(function: Any) -> str:
 def _outline_of_setting(value: object) -> str:
     """Describe a number, or an object such as an optimiser, without any address in memory."""
     is_ours = type(value).__module__.startswith(DEFINING_PACKAGES)
-    text = repr(vars(value)) if is_ours else repr(value)
+    # Each process has its own order of a set. pprint sorts one that does not fit on a line.
+    text = pprint.pformat(vars(value) if is_ours else value, width=1)
     return re.sub(r" at 0x[^>]*", "", f"{type(value).__name__} {text}")
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ppo_atari.host import limits
-from ppo_atari.host.allocation import Allocation, slurm_allocation
 from ppo_atari.host.gpus import gpu_node
+from ppo_atari.host.slurm_cpus import Allocation, slurm_allocation
 from ppo_atari.host.topology import cut, distances_from, read_cpus
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,8 @@ from ppo_atari.errors import Refused
 from ppo_atari.launch.expressions import resolve_expressions
 from ppo_atari.results import facts
 from ppo_atari.results.facts import Exemption
-from ppo_atari.runtime.launcher import read_launcher
-from ppo_atari.util.records import to_json
+from ppo_atari.runtime.launcher_variables import read_launcher
+from ppo_atari.util.validation import to_json
 
 
 def workload_changes(launcher: LauncherInfo) -> dict[str, list[Any]]:

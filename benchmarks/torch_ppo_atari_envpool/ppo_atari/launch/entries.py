@@ -22,7 +22,7 @@ from ppo_atari.config.command_line import TRUTH
 from ppo_atari.config.config import VoirOptions
 from ppo_atari.errors import Refused
 from ppo_atari.launch.yaml_files import YamlFile, read_yaml
-from ppo_atari.util.records import parsed
+from ppo_atari.util.validation import parsed
 
 _SECTIONS = ("argv", "voir", "plan", "env", "options")
 _EVERY_ENTRY = "*"

@@ -12,7 +12,7 @@ from typing import Any
 
 from ppo_atari.errors import Refused
 from ppo_atari.host.gpus import list_gpus
-from ppo_atari.util.records import validated
+from ppo_atari.util.validation import validated
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\$?\{([\w.]+)\}")
 _EXPRESSION = re.compile(r"(auto|auto_batch|expr)\s*\(")

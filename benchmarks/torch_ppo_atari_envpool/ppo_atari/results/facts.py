@@ -21,7 +21,7 @@ Facts = dict[str, Any]
 
 Differences = dict[str, tuple[Any, Any]]
 
-EXPERIMENT = (Role.WORK, Role.EXPERIMENT)
+EXPERIMENT_ROLES = (Role.WORK, Role.EXPERIMENT)
 CONDITIONS = (Role.METHOD, Role.HARDWARE, Role.SOFTWARE)
 
 
@@ -222,7 +222,9 @@ def read_facts(facts: Collection[Fact], run: Outcome, flags: Mapping[str, Any]) 
         if fact.flag:
             if fact.flag in flags:
                 values[fact.name] = flags[fact.flag] if value is None else value
-        elif value is not None or fact.role in EXPERIMENT:  # There, None means the shipped one.
+        elif (
+            value is not None or fact.role in EXPERIMENT_ROLES
+        ):  # There, None means the shipped one.
             values[fact.name] = value
     return values
 

@@ -1,7 +1,8 @@
 """Reading runs that earlier releases stored, as if today's release had stored them.
 
 Three other things have older forms, each of which is read beside its present one: accept.json, a
-baseline file, and the descriptions of a caller's envs and network.
+baseline file, and the descriptions of a caller's envs and network. A resume also allows for a
+checkpoint without an id.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,11 @@ from pathlib import Path
 from ppo_atari.config import command_line
 from ppo_atari.config.flags import TrainingFlags
 from ppo_atari.errors import Refused
+from ppo_atari.results.iterations import RunCounters
 from ppo_atari.results.output_folder import LoggedIteration, read_iterations, read_result
 from ppo_atari.results.parts import Part, in_effect, outcome_of
-from ppo_atari.results.progress import RunCounters
 from ppo_atari.results.records import RESULT_FILE, Outcome, StoredResult
-from ppo_atari.util.records import parsed
+from ppo_atari.util.validation import parsed
 
 # The count of minibatches in a stored run, baseline or sweep that gives no count and no size.
 UNSTATED_MINIBATCHES = 16

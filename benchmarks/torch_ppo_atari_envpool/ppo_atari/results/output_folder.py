@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 from ppo_atari.errors import Refused
 from ppo_atari.results.records import ITERATIONS_FILE, RESULT_FILE, SCHEMA, StoredResult
 from ppo_atari.util.reading import read_json_lines, read_record, whole_lines
-from ppo_atari.util.records import Range, parsed, stored_as
+from ppo_atari.util.validation import Range, parsed, stored_as
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ppo_atari.results.facts import CONDITIONS, Exemption, Facts, read_facts, select
-from ppo_atari.results.progress import RunCounters
+from ppo_atari.results.iterations import RunCounters
 from ppo_atari.results.records import Outcome
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from ppo_atari.results.progress import RECENT_GAMES
-from ppo_atari.util.records import stored_as, to_json
+from ppo_atari.results.iterations import RECENT_GAMES
 from ppo_atari.util.text import counted, figure
+from ppo_atari.util.validation import stored_as, to_json
 
 SCHEMA = 1
 

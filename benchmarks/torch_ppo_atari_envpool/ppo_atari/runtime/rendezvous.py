@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ppo_atari.config.launch_protocol import LauncherInfo
 from ppo_atari.errors import Interrupted, Refused
 from ppo_atari.runtime.device import identity, name_of
-from ppo_atari.runtime.interfaces import LOOPBACK, only_loopback, reachable_interface
+from ppo_atari.runtime.network_interfaces import LOOPBACK, only_loopback, reachable_interface
 from ppo_atari.runtime.ranks import RankGroup, Ranks, exchange
 from ppo_atari.runtime.stopping import StopRequest
 from ppo_atari.runtime.wait_watch import PATIENCE_SECONDS, WaitWatch

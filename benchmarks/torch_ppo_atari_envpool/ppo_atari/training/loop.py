@@ -20,7 +20,7 @@ from ppo_atari.algorithms.base import Algorithm, Trajectory
 from ppo_atari.engines.base import Engine, RolloutTimes, Update
 from ppo_atari.envs.base import FinishedGame
 from ppo_atari.errors import RunFailed
-from ppo_atari.results.progress import PHASES, Episode, Iteration, RunCounters
+from ppo_atari.results.iterations import PHASES, Episode, Iteration, RunCounters
 from ppo_atari.runtime.device import is_accelerator, synchronize
 
 _GAMES, _ACTIONS, _MINIBATCHES, _EVALUATION = range(4)

@@ -20,6 +20,7 @@ from ppo_atari.definitions.shipped import (
     promised_definitions,
     source_edits,
 )
+from ppo_atari.definitions.source import digest_of_members
 from ppo_atari.engines import ENGINES, choose_engine
 from ppo_atari.envs.atari import find_envs
 from ppo_atari.envs.base import EnvFactory
@@ -45,7 +46,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class OwnParts:
+class Replacements:
     """What a caller of the API has passed in place of ours."""
 
     envs: EnvFactory | None = None
@@ -53,7 +54,7 @@ class OwnParts:
     algorithm: AlgorithmFactory | None = None
 
 
-NO_OWN_PARTS = OwnParts()
+NO_REPLACEMENTS = Replacements()
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,9 @@ class Plan:
 
 
 @contextmanager
-def planned(config: RunConfig, process: Process, own: OwnParts = NO_OWN_PARTS) -> Iterator[Plan]:
+def planned(
+    config: RunConfig, process: Process, own: Replacements = NO_REPLACEMENTS
+) -> Iterator[Plan]:
     """Take the steps that main.py shows one by one, for `train`, `prepare` and the API."""
     launcher = process.launcher
     config, games = find_envs(config, own.envs)
@@ -179,9 +182,15 @@ def find_edits(algorithm: Algorithm[Any]) -> list[str]:
         if edit:
             edits.append(edit)
     plain = make_algorithm(config)
-    added = sorted(vars(algorithm).keys() - vars(plain).keys())
-    if type(algorithm) is type(plain) and added:  # A caller's function has set these on it.
-        edits.append(f"{type(algorithm).__name__} patched at {' and '.join(added)}")
+    kind = type(algorithm)
+    # A caller's function can set a method on the object. A subclass also has attributes of its own.
+    patches = {}
+    for name in sorted(vars(algorithm).keys() - vars(plain).keys()):
+        if kind is type(plain) or hasattr(kind, name):
+            patches[name] = getattr(algorithm, name)
+    if patches:
+        digest = digest_of_members(patches.items())
+        edits.append(f"{kind.__name__} patched at {' and '.join(patches)} ({digest})")
     return edits
 
 
@@ -215,7 +224,7 @@ def _refuse_differences_between_ranks(
     config: ResolvedConfig, network: Architecture, edits: list[str], ranks: Ranks
 ) -> None:
     """Ranks train one policy only if they compute the same thing."""
-    names = facts.flags_of(facts.select(*facts.EXPERIMENT, unless=facts.Exemption.LABEL))
+    names = facts.flags_of(facts.select(*facts.EXPERIMENT_ROLES, unless=facts.Exemption.LABEL))
     names += flags_marked(OnRanks.AGREE)
     settings = {flag(name): getattr(config, name) for name in names}
     settings["envs"] = network.spaces

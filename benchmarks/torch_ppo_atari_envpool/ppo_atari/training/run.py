@@ -12,7 +12,7 @@ from ppo_atari.engines import build_engine
 from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.errors import Diverged, Refused, StopTraining
 from ppo_atari.host.contention import LoadMeter
-from ppo_atari.results.progress import Iteration
+from ppo_atari.results.iterations import Iteration
 from ppo_atari.results.records import Limit, StoredResult
 from ppo_atari.training import limit
 from ppo_atari.training.loop import Loop, Seeds
@@ -20,8 +20,8 @@ from ppo_atari.training.meters import Meters
 from ppo_atari.training.planning import Plan
 from ppo_atari.training.self_check.check import SelfCheck
 from ppo_atari.training.storage.checkpoint import check_state_fits
-from ppo_atari.training.storage.folder import OpenRun
 from ppo_atari.training.storage.new_part import add_a_part
+from ppo_atari.training.storage.opening import OpenRun
 from ppo_atari.training.storage.policy import Origin, as_policy
 from ppo_atari.training.storage.recorder import Recorder, explained_failures
 
@@ -106,7 +106,7 @@ class Run:
     def __iter__(self) -> Iterator[Iteration]:
         return self._iterations
 
-    def call_back(self, on_iteration: Callable[[Iteration], object] | None) -> None:
+    def train_with_callback(self, on_iteration: Callable[[Iteration], object] | None) -> None:
         """Train, and give each iteration to the first rank's callback, which may stop the run."""
         ranks = self._hardware.ranks
         has_a_callback = ranks.from_first(on_iteration is not None)
@@ -124,8 +124,15 @@ class Run:
     def _copy_policy(self) -> nn.Module:
         config, spec, part = self.config, self._spec, self._state.part
         network = spec.architecture.with_weights(self._engine.state().weights)
-        trained_on = config, spec.envs.spaces, part.counters.steps, part.own_envs
-        return as_policy(network, Origin(*trained_on, device=config.device, cpus=config.cpus))
+        origin = Origin(
+            config=config,
+            spaces=spec.envs.spaces,
+            steps=part.counters.steps,
+            own_envs=part.own_envs,
+            device=config.device,
+            cpus=config.cpus,
+        )
+        return as_policy(network, origin)
 
     def close(self) -> None:
         self._iterations.close()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ppo_atari.errors import Refused
-from ppo_atari.util.records import parsed
+from ppo_atari.util.validation import parsed
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -12,8 +12,8 @@ import rich.console
 import rich.table
 import rich.text
 
-from ppo_atari.util.records import to_json
 from ppo_atari.util.text import printable
+from ppo_atari.util.validation import to_json
 from ppo_atari.util.writing import json_text
 
 CHECKSUM_COLUMN = "checksum"
@@ -37,7 +37,7 @@ class Note(NamedTuple):
     style: str = "quiet"
 
 
-class Facts(NamedTuple):
+class LabelledValues(NamedTuple):
     """A list of facts, each after its label. Empty ones are left out."""
 
     pairs: Sequence[tuple[str, str]]
@@ -105,7 +105,7 @@ class HeatMap(NamedTuple):
     rows: Sequence[Sequence[Cell]]
 
 
-Block = Heading | Text | Note | Facts | Table | ToPaste | Charts | HeatMap
+Block = Heading | Text | Note | LabelledValues | Table | ToPaste | Charts | HeatMap
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ def _lines_of(block: Block, width: int) -> list[str]:
             return [*_wrapped(text, width), "-" * min(width, len(text))]
         case Text(text) | Note(text):
             return _wrapped(text, width)
-        case Facts(pairs):
+        case LabelledValues(pairs):
             return _table([[label, text] for label, text in pairs if text], 2, width)
         case Table(rows, left):
             return _table(rows, left, width)

@@ -12,9 +12,9 @@ from ppo_atari.analysis.documents.document import (
     Chart,
     Charts,
     Document,
-    Facts,
     Heading,
     HeatMap,
+    LabelledValues,
     Note,
     Table,
     Text,
@@ -94,7 +94,7 @@ def _html_of(block: Block) -> str:
             return _element("h2", text)
         case Text(text, style) | Note(text, style):
             return _element("p", text, style)
-        case Facts(pairs):
+        case LabelledValues(pairs):
             items = [_element("dt", label) + _element("dd", text) for label, text in pairs if text]
             return f"<dl>{''.join(items)}</dl>"
         case Table((head, *rows), left):

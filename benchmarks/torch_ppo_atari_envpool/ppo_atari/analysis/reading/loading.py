@@ -23,7 +23,7 @@ from ppo_atari.config.launch_protocol import unchanged_name
 from ppo_atari.errors import Refused
 from ppo_atari.results.older_runs import TORCHATARI
 from ppo_atari.results.records import RESULT_FILE
-from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.progress_bar import ProgressBar
 from ppo_atari.util.text import natural_order
 
 _MANY_RUNS = 20

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 from ppo_atari.analysis.reading.milabench_log import GpuReading
-from ppo_atari.util.records import stored_as
+from ppo_atari.util.validation import stored_as
 
 
 class ProcessRates(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 from ppo_atari.errors import ERROR_PREFIX, Refused
 from ppo_atari.util.reading import read_json_lines
-from ppo_atari.util.records import Range, parsed
+from ppo_atari.util.validation import Range, parsed
 
 _Time = Annotated[float, Range(0, 1e11)]
 

@@ -17,7 +17,7 @@ from ppo_atari.config.flags import Needs, Role, TrainingFlags, flags_marked
 from ppo_atari.config.options import flag
 from ppo_atari.results import older_runs
 from ppo_atari.results.facts import (
-    EXPERIMENT,
+    EXPERIMENT_ROLES,
     FACTS,
     Differences,
     Exemption,
@@ -35,7 +35,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 _WORK = select(Role.WORK, unless=Exemption.SETS_A_COUNT)
-_EXPERIMENT = select(*EXPERIMENT, unless=Exemption.SETS_A_COUNT | Exemption.SEED)
+_EXPERIMENT = select(*EXPERIMENT_ROLES, unless=Exemption.SETS_A_COUNT | Exemption.SEED)
 _SOFTWARE = select(Role.SOFTWARE, Role.METHOD, unless=Exemption.PLACE)
 # A GPU's model is judged by itself, because the other facts mean nothing on another model.
 HARDWARE = select(Role.HARDWARE, unless=Exemption.PLACE)
@@ -150,7 +150,7 @@ class Measurement:
         """All that it recorded, of the facts that can differ between runs."""
         flags = vars(self.flags) if self.flags else {}
         if not self.folder:  # It is another program's run, and our methods are not its own.
-            flags = {name: flags[name] for name in flags_marked(*EXPERIMENT) if name in flags}
+            flags = {name: flags[name] for name in flags_marked(*EXPERIMENT_ROLES) if name in flags}
         values = read_facts(FACTS.values(), self.result, flags)
         from_its_log = {
             "hostname": self.host,

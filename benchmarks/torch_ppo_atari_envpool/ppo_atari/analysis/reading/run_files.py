@@ -28,8 +28,8 @@ from ppo_atari.results.records import (
     StoredResult,
 )
 from ppo_atari.results.segments import read_segments
-from ppo_atari.util.records import parsed
 from ppo_atari.util.text import natural_order
+from ppo_atari.util.validation import parsed
 
 
 class StoredRun(NamedTuple):
@@ -172,8 +172,8 @@ def _with_the_results_ending(row: Measurement) -> Measurement:
     if len(row.iterations) < row.result.rates:
         failure = f"its {ITERATIONS_FILE} has {len(row.iterations)} of {row.result.rates} rates"
         return replace(row, failure=failure, ending="incomplete")
-    if not row.iterations:
-        return replace(row, failure="it gave no rate", ending="failed")
+    if not row.iterations:  # Only StopTraining ends a run well before its first rate.
+        return replace(row, failure="it was stopped during its warm-up", ending="interrupted")
     return row
 
 

@@ -8,8 +8,8 @@ from functools import cached_property
 from statistics import fmean
 
 from ppo_atari.analysis.reading.rows import Measurement, grouped
+from ppo_atari.results.iterations import PHASES
 from ppo_atari.results.output_folder import LoggedIteration
-from ppo_atari.results.progress import PHASES
 from ppo_atari.results.records import Energy
 
 LAST_GAMES = 100

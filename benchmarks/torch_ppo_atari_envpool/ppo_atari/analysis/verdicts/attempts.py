@@ -46,15 +46,18 @@ class Attempt:
             for row in self.rows
         )
 
-    def counts_beside(self, older: "Attempt") -> bool:
-        """Tell whether both count, as one-GPU jobs and machines of one name do."""
-        if self.was_submitted or not (
-            self.uuids and older.uuids and self.started and older.started
-        ):
+    def leaves_standing(self, older: "Attempt") -> bool:
+        """Tell whether that ran on other GPUs that week, as one-GPU jobs and namesakes do."""
+        if self.was_submitted or not (self.uuids and older.uuids):
             return False
+        if not (self.started and older.started):
+            return False
+        return self.uuids.isdisjoint(older.uuids) and self.started - older.started <= STALE_AFTER
+
+    def counts_beside(self, older: "Attempt") -> bool:
+        """Tell whether both count for one machine, which has only one model of GPU."""
         models = {row.model for row in [*self.rows, *older.rows]} - {None}
-        is_recent = self.started - older.started <= STALE_AFTER
-        return self.uuids.isdisjoint(older.uuids) and is_recent and len(models) <= 1
+        return self.leaves_standing(older) and len(models) <= 1
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class History:
     misdated: list[Attempt] = field(default_factory=list)
     """Those whose place in the order is unknown. One is also current if there is no other."""
     set_aside: list[Attempt] = field(default_factory=list)
-    """Changed attempts that are newer than the unchanged one. Only their hardware faults count."""
+    """Changed attempts that no unchanged one has replaced. Only their hardware faults count."""
 
     @property
     def has_only_misdated(self) -> bool:
@@ -121,17 +124,19 @@ def history_of(attempts: Sequence[Attempt], since: datetime | None = None) -> Hi
     recent = [attempt for attempt in attempts if (attempt.started or UNDATED) >= (since or UNDATED)]
     has_an_unchanged_run = any(attempt.rows and not attempt.is_changed for attempt in recent)
     newer: list[Attempt] = []
-    for attempt in sorted(attempts, key=_age, reverse=True):
+    for attempt in sorted(attempts, key=_start_order, reverse=True):
         started = attempt.started or UNDATED
+        is_standing = all(other.leaves_standing(attempt) for other in newer)
+        fits_the_machine = all(other.counts_beside(attempt) for other in history.current)
+        is_replaced = not (is_standing and fits_the_machine)
         # What `accept` submitted always counts, or an older pass could stand in for it.
         if has_an_unchanged_run and attempt.is_changed and not attempt.was_submitted:
-            (history.earlier if newer else history.set_aside).append(attempt)
+            (history.earlier if is_replaced else history.set_aside).append(attempt)
             continue
-        may_be_the_newest = len(attempts) > 1 and not (attempt.started or attempt.was_submitted)
-        if started > latest_possible or (may_be_the_newest and not since):
+        is_undated = not (attempt.started or attempt.was_submitted)
+        if started > latest_possible or (is_undated and len(attempts) > 1 and not since):
             history.misdated.append(attempt)
             continue
-        is_replaced = not all(other.counts_beside(attempt) for other in newer)
         is_too_old = since is not None and started < since
         if is_replaced or is_too_old:
             history.earlier.append(attempt)
@@ -143,7 +148,7 @@ def history_of(attempts: Sequence[Attempt], since: datetime | None = None) -> Hi
     return history
 
 
-def _age(attempt: Attempt) -> tuple[datetime, list[tuple[int, str]]]:
+def _start_order(attempt: Attempt) -> tuple[datetime, list[tuple[int, str]]]:
     return attempt.started or UNDATED, natural_order(str(attempt.folder.absolute()))
 
 
@@ -191,7 +196,19 @@ def _split_by_gpus(
     """Return a host's attempts by machine. Outside Slurm, several machines can share a name."""
     histories = _histories(attempts, since).values()
     current = [attempt for history in histories for attempt in history.current]
-    gpu_sets = _separate_sets(attempt.uuids for attempt in current if len(attempt.uuids) > 1)
+    # An attempt on another model does not count beside these, but may be of another machine.
+    of_other_models = []
+    for history in histories:
+        for attempt in history.earlier:
+            is_recent_enough = (attempt.started or UNDATED) >= (since or UNDATED)
+            if is_recent_enough and all(new.leaves_standing(attempt) for new in history.current):
+                of_other_models.append(attempt)
+    newest = max((attempt.started or UNDATED for attempt in current), default=UNDATED)
+    gpu_sets = _separate_sets(
+        attempt.uuids
+        for attempt in [*current, *of_other_models]
+        if len(attempt.uuids) > 1 and newest - (attempt.started or newest) <= STALE_AFTER
+    )
     if len(gpu_sets) < 2 or any(map(_ran_under_slurm, current)):
         return {host: attempts}
 

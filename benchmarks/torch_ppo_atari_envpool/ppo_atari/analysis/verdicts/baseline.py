@@ -14,10 +14,17 @@ from ppo_atari.config.flags import Role, TrainingFlags
 from ppo_atari.config.options import Count, Fraction, Positive, flag
 from ppo_atari.errors import Refused
 from ppo_atari.launch.workloads import read_workload
-from ppo_atari.results.facts import EXPERIMENT, Exemption, describe_env, exempt, flags_of, select
+from ppo_atari.results.facts import (
+    EXPERIMENT_ROLES,
+    Exemption,
+    describe_env,
+    exempt,
+    flags_of,
+    select,
+)
 from ppo_atari.results.older_runs import with_a_minibatch_count
 from ppo_atari.util.reading import check_version
-from ppo_atari.util.records import keys_of, parsed, refuse_other_keys, stored_as, to_json
+from ppo_atari.util.validation import keys_of, parsed, refuse_other_keys, stored_as, to_json
 from ppo_atari.util.writing import json_bytes
 
 SCHEMA = 1
@@ -185,7 +192,9 @@ def _with_default_flags(flags: dict[str, Any], where: object) -> dict[str, Any]:
     if list(flags) == ["benchmark"]:  # Another program's runs, which recorded no flags.
         return parsed(flags, dict[str, str], where)
     # The other flags that can change a workload may be stated too.
-    known = flags_of(select(*EXPERIMENT, Role.METHOD, unless=Exemption.SEED | Exemption.LABEL))
+    known = flags_of(
+        select(*EXPERIMENT_ROLES, Role.METHOD, unless=Exemption.SEED | Exemption.LABEL)
+    )
     refuse_other_keys(flags, [*known, "world_size", "definitions"], where)
     network = parsed(flags.get("network", TrainingFlags.network), str, where, "'network'")
     kind_of_network = network.split(" ")[0]  # A custom network's name also gives its size.

@@ -15,17 +15,22 @@ from ppo_atari.analysis.reading.workload_names import OUR_NAME, is_selected
 from ppo_atari.analysis.statistics import noise
 from ppo_atari.analysis.statistics.aggregate import Aggregate
 from ppo_atari.analysis.statistics.uncertainty import FEWEST_RATES, Error, factor_either_way
-from ppo_atari.analysis.verdicts.acceptance import load_attempts
-from ppo_atari.analysis.verdicts.assessment import Assessment, Gpu, assess, gpus_with_wrong_results
+from ppo_atari.analysis.verdicts.accept_folder import load_attempts
+from ppo_atari.analysis.verdicts.against_baseline import Requirement
 from ppo_atari.analysis.verdicts.attempts import find_machines
 from ppo_atari.analysis.verdicts.baseline import Baseline
-from ppo_atari.analysis.verdicts.conformity import Requirement
 from ppo_atari.analysis.verdicts.findings import (
     DEFAULT_TOLERANCE,
     Finding,
     Kind,
     Verdict,
     deciding_finding,
+)
+from ppo_atari.analysis.verdicts.node_assessment import (
+    Assessment,
+    Gpu,
+    assess,
+    gpus_with_wrong_results,
 )
 from ppo_atari.config.config import BatchShape
 from ppo_atari.config.flags import UNROLLS_PER_STEP
@@ -143,7 +148,7 @@ def rank(sides: Sequence[Side], merits: Sequence[float]) -> Ranking:
     for merit, side in others:
         comparison = Comparison(side, best)
         lead = best_merit / merit
-        if lead <= comparison.lead:
+        if lead <= comparison.least_clear_lead:
             leaders.append(side)
             are_level &= lead * (comparison.margin or math.inf) <= LEVEL_WITHIN
     return Ranking(leaders, are_level)
@@ -188,7 +193,7 @@ class Comparison:
         return factor_either_way(noise.error_of_ratio(a, b, noise.usual_noise([a, b])))
 
     @property
-    def lead(self) -> float:
+    def least_clear_lead(self) -> float:
         """The least ratio at which one of the two is ahead."""
         return max(self.margin or 1, LEAST_LEAD)
 
@@ -226,9 +231,9 @@ class Comparison:
         return CANNOT_TELL, f"under {LEAST_LEAD - 1:.0%} is no lead"
 
     def _in_a_word(self, ratio: float) -> str:
-        if ratio > self.lead:
+        if ratio > self.least_clear_lead:
             return "faster"
-        return "slower" if ratio < 1 / self.lead else CANNOT_TELL
+        return "slower" if ratio < 1 / self.least_clear_lead else CANNOT_TELL
 
     @cached_property
     def slow_gpu(self) -> Finding | None:

@@ -10,7 +10,7 @@ from statistics import NormalDist, median, median_high
 
 from ppo_atari.analysis.reading.rows import Measurement, describe_gpu, grouped
 from ppo_atari.analysis.reading.workload_names import is_selected, short_name
-from ppo_atari.analysis.verdicts.assessment import Assessment, Gpu, assess, gpus_with_wrong_results
+from ppo_atari.analysis.verdicts.against_baseline import Requirement
 from ppo_atari.analysis.verdicts.attempts import (
     STALE_AFTER,
     Attempt,
@@ -19,8 +19,6 @@ from ppo_atari.analysis.verdicts.attempts import (
     find_machines,
 )
 from ppo_atari.analysis.verdicts.baseline import Baseline, Contract
-from ppo_atari.analysis.verdicts.conformity import Requirement
-from ppo_atari.analysis.verdicts.election import FEWEST_NODES, elect_baseline
 from ppo_atari.analysis.verdicts.findings import (
     DEFAULT_TOLERANCE,
     Finding,
@@ -29,6 +27,13 @@ from ppo_atari.analysis.verdicts.findings import (
     failures,
     verdict_of,
     worst_verdict,
+)
+from ppo_atari.analysis.verdicts.fleet_baseline import FEWEST_NODES, elect_baseline
+from ppo_atari.analysis.verdicts.node_assessment import (
+    Assessment,
+    Gpu,
+    assess,
+    gpus_with_wrong_results,
 )
 from ppo_atari.errors import Refused
 from ppo_atari.results.facts import (

@@ -11,25 +11,25 @@ from tyro.conf import Positional
 
 from ppo_atari.analysis.documents.writing import Outputs, save_new
 from ppo_atari.analysis.reading.workload_names import is_selected
-from ppo_atari.analysis.verdicts.acceptance import (
+from ppo_atari.analysis.verdicts.accept_folder import (
     AcceptFolder,
     StoredTerms,
-    accept_folders,
+    coverage_by_accept_folder,
     load_attempts,
 )
 from ppo_atari.analysis.verdicts.baseline import baseline_bytes, read_contracts
 from ppo_atari.analysis.verdicts.findings import DEFAULT_TOLERANCE, Verdict
 from ppo_atari.analysis.verdicts.fleet import Fleet, Terms
 from ppo_atari.cluster.hosts import read_hosts
+from ppo_atari.commands.fleet.exports import CSV_COLUMNS
 from ppo_atari.commands.fleet.page import fleet_document
-from ppo_atari.commands.fleet.records import CSV_COLUMNS
 from ppo_atari.config import command_line
 from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed, VerdictFailed
 from ppo_atari.util.folders import check_writable
 from ppo_atari.util.reading import read_json
-from ppo_atari.util.records import Range
 from ppo_atari.util.text import listed
+from ppo_atari.util.validation import Range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,9 @@ def run(words: Sequence[str]) -> None:
     hosts = read_hosts(options.hosts) if options.hosts else []
     given = given_terms(options)
     attempts = load_attempts(options.path, options.select)
-    terms = _terms_of_the_folders(list(accept_folders(options.path, attempts)), given, options)
+    terms = _terms_of_the_folders(
+        list(coverage_by_accept_folder(options.path, attempts)), given, options
+    )
     conclude(Fleet(attempts, terms, hosts), outputs, options.save_baseline)
 
 

@@ -20,10 +20,10 @@ from ppo_atari.analysis.documents.document import (
 from ppo_atari.analysis.explanation import describe_dates
 from ppo_atari.analysis.reading.rows import describe_gpu, grouped
 from ppo_atari.analysis.reading.workload_names import short_name
-from ppo_atari.analysis.verdicts.assessment import ALL_RANKS
 from ppo_atari.analysis.verdicts.findings import Finding, Kind, Verdict, problems, verdict_of
 from ppo_atari.analysis.verdicts.fleet import EarlierFailure, Fleet, Node
-from ppo_atari.commands.fleet.records import (
+from ppo_atari.analysis.verdicts.node_assessment import ALL_RANKS
+from ppo_atari.commands.fleet.exports import (
     JudgedGpu,
     fleet_data,
     fleet_sheet,

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from statistics import median
 
-from ppo_atari.analysis.documents.document import Block, Facts, Heading, Note, Table, Text
+from ppo_atari.analysis.documents.document import Block, Heading, LabelledValues, Note, Table, Text
 from ppo_atari.analysis.explanation import describe_dates
 from ppo_atari.analysis.reading.rows import Measurement, grouped
 from ppo_atari.analysis.reading.workload_names import short_name
-from ppo_atari.analysis.verdicts.checks import NOTABLE_CHANGE
 from ppo_atari.analysis.verdicts.fleet import Fleet, WorkloadJudge
+from ppo_atari.analysis.verdicts.run_checks import NOTABLE_CHANGE
 from ppo_atari.results.facts import differences, label, readable
 from ppo_atari.results.records import GpuHealth
 from ppo_atari.util.hostlist import compress_hosts
@@ -150,7 +150,7 @@ def inventory_section(fleet: Fleet) -> Iterator[Block]:
                     hosts.add(node.machine.label)
     if hosts_by_fact:
         yield Heading("What the nodes have")
-        yield Facts([(name, _values(hosts)) for name, hosts in hosts_by_fact.items()])
+        yield LabelledValues([(name, _values(hosts)) for name, hosts in hosts_by_fact.items()])
         yield from map(Note, _notes_on_the_gpus(_rows(fleet)))
 
 

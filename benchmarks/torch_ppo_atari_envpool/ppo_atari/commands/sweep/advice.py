@@ -11,7 +11,7 @@ from ppo_atari.analysis.documents.document import (
     Chart,
     Charts,
     Document,
-    Facts,
+    LabelledValues,
     Line,
     Note,
     Table,
@@ -23,15 +23,15 @@ from ppo_atari.analysis.reading.rows import Measurement, grouped
 from ppo_atari.analysis.statistics import noise
 from ppo_atari.analysis.statistics.aggregate import Aggregate, aggregate
 from ppo_atari.analysis.statistics.uncertainty import factor_either_way
-from ppo_atari.analysis.verdicts.assessment import assess_run
 from ppo_atari.analysis.verdicts.comparison import CANNOT_TELL
 from ppo_atari.analysis.verdicts.findings import Finding, Verdict, verdict_of
+from ppo_atari.analysis.verdicts.node_assessment import assess_run
 from ppo_atari.results.facts import CONDITIONS, Exemption, describe_differences, differences, select
 from ppo_atari.results.records import SCHEMA, SWEEP_FILE
 from ppo_atari.results.sweep import Point, Sweep
 from ppo_atari.util.reading import read_record
-from ppo_atari.util.records import to_json
 from ppo_atari.util.text import counted, figure
+from ppo_atari.util.validation import to_json
 
 GOOD_ENOUGH = 0.95
 
@@ -200,7 +200,7 @@ class Reading:
             dates = explanation.describe_dates(self._rows)
             title = f"{first.host}: a sweep of {first.flags.env_id}, {dates}"
             facts.insert(0, ("Machine", explanation.describe_machine(first, 1)))
-        blocks += [Charts(lambda: [self.chart()]), self._table(), Facts(facts)]
+        blocks += [Charts(lambda: [self.chart()]), self._table(), LabelledValues(facts)]
         return Document(title, blocks, self.data())
 
     def _answers(self) -> Iterator[str]:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ppo_atari.analysis.documents.writing import Outputs
-from ppo_atari.analysis.verdicts.checks import check_run
 from ppo_atari.analysis.verdicts.findings import BUSY_CPUS, DISTURBANCES, Verdict
+from ppo_atari.analysis.verdicts.run_checks import check_run
 from ppo_atari.commands.sweep.advice import Reading, rows_of
 from ppo_atari.commands.sweep.runner import SweepRunner
 from ppo_atari.config import Config, RunConfig, command_line
@@ -37,9 +37,9 @@ from ppo_atari.util.folders import (
     default_parent,
     new_folder,
 )
-from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.progress_bar import ProgressBar
 from ppo_atari.util.reading import read_record
-from ppo_atari.util.records import Range
+from ppo_atari.util.validation import Range
 from ppo_atari.util.writing import json_bytes
 
 log = logging.getLogger(__name__)

@@ -24,17 +24,17 @@ from ppo_atari.engines.base import (
     Snapshot,
     rollout_bytes,
 )
-from ppo_atari.engines.fast.arrangement import Arrangement, arrange, frozen_definitions
 from ppo_atari.engines.fast.learner import AutogradLearner, Learner, PieceLearner
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
 from ppo_atari.engines.fast.rollout import Rollout
 from ppo_atari.engines.fast.streams import Streams
-from ppo_atari.engines.fast.tuned import TunedNetwork
-from ppo_atari.engines.fast.tuned_learner import TunedLearner
-from ppo_atari.engines.fast.workers import Workers, even_slices
+from ppo_atari.engines.fast.tuned_cnn import TunedNetwork
+from ppo_atari.engines.fast.tuned_cnn_learner import TunedLearner
+from ppo_atari.engines.fast.work_division import Arrangement, arrange, frozen_definitions
+from ppo_atari.engines.fast.worker_threads import Workers, even_slices
 from ppo_atari.envs.base import Pool, Spaces
 from ppo_atari.errors import RunFailed
-from ppo_atari.host.allocator import keep_freed_memory
+from ppo_atari.host.malloc import keep_freed_memory
 from ppo_atari.networks.base import Costs, Weights
 from ppo_atari.runtime.device import is_accelerator
 

@@ -15,7 +15,7 @@ from ppo_atari.engines.fast.frames import FrameStore
 from ppo_atari.engines.fast.graphs import compiled_if_asked, prepared
 from ppo_atari.engines.fast.hand_written import StepScalars, flat_step, output_gradient_of
 from ppo_atari.engines.fast.network import ModuleNetwork, Network
-from ppo_atari.engines.fast.workers import Workers, even_slices
+from ppo_atari.engines.fast.worker_threads import Workers, even_slices
 
 
 class FlatOptimiser:

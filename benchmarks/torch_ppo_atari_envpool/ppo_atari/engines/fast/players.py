@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ppo_atari.engines.base import Stopwatch
 from ppo_atari.engines.fast.actors import Actor
-from ppo_atari.engines.fast.workers import Workers
+from ppo_atari.engines.fast.worker_threads import Workers
 from ppo_atari.envs.base import Pool
 from ppo_atari.runtime.stopping import Check
 

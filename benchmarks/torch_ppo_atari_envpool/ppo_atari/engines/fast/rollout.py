@@ -16,7 +16,7 @@ from ppo_atari.engines.fast.actors import Actor, CpuActor, DeviceActor
 from ppo_atari.engines.fast.frames import FrameStore, SharedScreens, WholeFrames
 from ppo_atari.engines.fast.network import Network
 from ppo_atari.engines.fast.players import Chore, Player, play_side_by_side, serve_when_ready
-from ppo_atari.engines.fast.workers import Workers
+from ppo_atari.engines.fast.worker_threads import Workers
 from ppo_atari.envs.base import Pool
 from ppo_atari.runtime.device import is_accelerator
 

@@ -19,9 +19,9 @@ from ppo_atari.envs.base import Spaces
 from ppo_atari.errors import Refused
 from ppo_atari.networks import NETWORKS, find_architecture
 from ppo_atari.networks.base import Architecture, NetworkFactory, Weights, trainable
-from ppo_atari.results.progress import RunCounters
+from ppo_atari.results.iterations import RunCounters
 from ppo_atari.util.reading import check_version, opened
-from ppo_atari.util.records import keys_of, parsed, stored_as, to_json
+from ppo_atari.util.validation import keys_of, parsed, stored_as, to_json
 
 FORMAT = "ppo_atari"
 VERSION = 1

@@ -13,7 +13,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
 from ppo_atari.errors import RunFailed
-from ppo_atari.results.progress import Iteration
+from ppo_atari.results.iterations import Iteration
 from ppo_atari.training.storage.state import RunState
 from ppo_atari.util import extras
 

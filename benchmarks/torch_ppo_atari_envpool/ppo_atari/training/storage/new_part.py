@@ -24,7 +24,7 @@ from ppo_atari.runtime import device as devices
 from ppo_atari.training.meters import describe_gpu
 from ppo_atari.training.planning import Plan
 from ppo_atari.training.storage.checkpoint import Checkpoint
-from ppo_atari.training.storage.folder import OpenRun, choose_folder
+from ppo_atari.training.storage.opening import OpenRun, choose_folder
 from ppo_atari.training.storage.policy import digest_of
 from ppo_atari.training.storage.resumed_flags import announce_a_greater_length
 from ppo_atari.training.storage.state import RunState

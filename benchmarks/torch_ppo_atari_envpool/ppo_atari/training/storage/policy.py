@@ -34,7 +34,7 @@ class Origin:
     file: Path | None = None
     device: str | None = None
     cpus: int | None = None
-    """These two are those of a run that is going on. A stored policy plays anywhere."""
+    """Only `Iteration.policy` sets `device` and `cpus`. A stored policy plays anywhere."""
 
 
 def as_policy(network: nn.Module, origin: Origin) -> nn.Module:
@@ -87,6 +87,11 @@ def digest_of(weights: Weights) -> str:
         digest.update(name.encode())
         digest.update(weights[name].flatten().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:12]
+
+
+def digest_of_the_weights_in(path: Path) -> str:
+    _, model = _most_trained(path)
+    return digest_of(model.weights)
 
 
 def _find_model(path: Path) -> tuple[Path, Model, StoredResult | None]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from ppo_atari.engines.base import Engine, EngineSpec
 from ppo_atari.errors import Diverged, Interrupted, Refused, RunFailed, is_an_interruption
 from ppo_atari.host.memory import FLAGS_TO_LOWER
-from ppo_atari.results.progress import Iteration
+from ppo_atari.results.iterations import Iteration
 from ppo_atari.results.records import (
     CHECKPOINT_FILE,
     EPISODES_FILE,
@@ -31,11 +31,11 @@ from ppo_atari.runtime.stopping import Check, StopRequest
 from ppo_atari.training.evaluation import record_game
 from ppo_atari.training.storage import curves
 from ppo_atari.training.storage.checkpoint import Checkpoint, Model, checkpoint_bytes, model_bytes
-from ppo_atari.training.storage.folder import OpenRun
+from ppo_atari.training.storage.opening import OpenRun
 from ppo_atari.training.storage.state import RunState
 from ppo_atari.util.folders import FolderInUse, unwritable
 from ppo_atari.util.reading import size_of
-from ppo_atari.util.records import to_json
+from ppo_atari.util.validation import to_json
 from ppo_atari.util.writing import Log, WriteFailed, json_bytes, json_lines, reserve_room, writing
 
 log = logging.getLogger(__name__)

@@ -26,7 +26,7 @@ from ppo_atari.runtime.device import could_have_graphs
 
 log = logging.getLogger(__name__)
 
-_FIXED_FLAGS = facts.flags_of(facts.select(*facts.EXPERIMENT, unless=Exemption.LABEL))
+_FIXED_FLAGS = facts.flags_of(facts.select(*facts.EXPERIMENT_ROLES, unless=Exemption.LABEL))
 _LENGTH_FLAGS = facts.flags_of(facts.exempt(Exemption.LENGTH))
 
 
@@ -136,6 +136,8 @@ def _agrees(name: str, value: Any, stored: StoredFlags) -> bool:
     """Tell whether the flag, given at the start, could have led to the stored value."""
     if value == getattr(stored.config, name):
         return True
+    if name == "init_from":  # Weights that are still there are compared by their digest.
+        return bool(value.exists())
     if name == "minibatch_size":
         return minibatches_nearest(stored.batch_size, value) == stored.config.num_minibatches
     return name == "env_id" and _is_another_name_for(value, stored.config.env_id)

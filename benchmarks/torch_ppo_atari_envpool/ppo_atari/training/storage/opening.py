@@ -17,9 +17,9 @@ from ppo_atari.envs.base import EnvFactory
 from ppo_atari.errors import Refused
 from ppo_atari.networks import find_architecture
 from ppo_atari.networks.base import Architecture
+from ppo_atari.results.iterations import RunCounters
 from ppo_atari.results.output_folder import read_iterations, read_result
 from ppo_atari.results.parts import Part, in_effect
-from ppo_atari.results.progress import RunCounters
 from ppo_atari.results.records import (
     CHECKPOINT_FILE,
     EPISODES_FILE,
@@ -31,8 +31,9 @@ from ppo_atari.results.records import (
     StoredResult,
 )
 from ppo_atari.results.segments import read_parts, result_of, split_into_segments
-from ppo_atari.training.planning import NO_OWN_PARTS, OwnParts, find_edits
+from ppo_atari.training.planning import NO_REPLACEMENTS, Replacements, find_edits
 from ppo_atari.training.storage.checkpoint import Checkpoint, load_checkpoint
+from ppo_atari.training.storage.policy import digest_of_the_weights_in
 from ppo_atari.training.storage.resumed_flags import (
     StoredFlags,
     flags_to_go_on_with,
@@ -131,7 +132,7 @@ class OpenRun:
 
 @contextmanager
 def open_run(
-    config: Config, launcher: LauncherInfo, own: OwnParts = NO_OWN_PARTS
+    config: Config, launcher: LauncherInfo, own: Replacements = NO_REPLACEMENTS
 ) -> Iterator[OpenRun]:
     """Decide how the run goes on. Its folder stays locked until the context ends."""
     with ExitStack() as stack:
@@ -143,7 +144,7 @@ def open_run(
                 lock = stack.enter_context(closing(LockedFolder(path, resume_flag(config))))
             size_of_parts = size_of(path / PARTS_FILE)
             run = _read_run(config, path, launcher)
-            _refuse_other_parts(run, own, launcher)
+            _refuse_another_experiment(run, config, own, launcher)
             run.lock = lock
             run.size_of_parts = size_of_parts
             if run.finished and lock:
@@ -240,8 +241,10 @@ def _read_run(config: Config, path: Path, launcher: LauncherInfo) -> OpenRun:
     return OpenRun(flags, all_parts, bytes_to_keep=_bytes_to_keep(path, RunCounters()))
 
 
-def _refuse_other_parts(run: OpenRun, own: OwnParts, launcher: LauncherInfo) -> None:
-    """Refuse to go on with other code, or to let a finished run stand for parts that it never had.
+def _refuse_another_experiment(
+    run: OpenRun, given: Config, own: Replacements, launcher: LauncherInfo
+) -> None:
+    """Refuse to go on with other code, first weights, envs or network than the run has had.
 
     A run that has training left compares its envs and its network later, once the ranks have met.
     """
@@ -252,6 +255,13 @@ def _refuse_other_parts(run: OpenRun, own: OwnParts, launcher: LauncherInfo) -> 
     last = run.last_part
     if last is None:
         return
+
+    source = given.init_from
+    if source and source.exists() and digest_of_the_weights_in(source) != last.initial_weights:
+        raise Refused(
+            f"--init-from {source} does not hold the weights from which the run in {run.path} "
+            "started: continue it with --resume alone, or choose another --output-dir"
+        )
 
     # The stored flags have all their counts, so the hardware decides nothing here.
     config = run.config.resolved(cpu_budget=1, accelerated=False, world_size=launcher.world_size)

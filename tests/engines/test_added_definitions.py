@@ -14,7 +14,7 @@ import scenarios
 from ppo_atari.algorithms import ALGORITHMS
 from ppo_atari.algorithms.base import Algorithm, Losses, Targets, log_prob
 from ppo_atari.algorithms.optimisers import Adam
-from ppo_atari.engines.fast import tuned_learner
+from ppo_atari.engines.fast import tuned_cnn_learner
 from ppo_atari.networks import NETWORKS
 from ppo_atari.networks.models import heads_in_float32
 from ppo_atari.training.storage.checkpoint import load_checkpoint
@@ -77,7 +77,7 @@ class Reinforce(Algorithm):
     ids=["network", "algorithm"],
 )
 def test_both_engines_train_check_and_store_it(monkeypatch, listing, entry, stored):
-    monkeypatch.setattr(tuned_learner, "ROWS_PER_THREAD", 5)
+    monkeypatch.setattr(tuned_cnn_learner, "ROWS_PER_THREAD", 5)
     flags = TOY | {"self_check": True, "checkpoint_every": 1, "cpus": 3, "num_steps": 14}
     with patch.dict(listing, entry):
         fast, reference = (

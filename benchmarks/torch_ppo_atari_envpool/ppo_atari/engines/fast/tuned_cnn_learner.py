@@ -6,8 +6,8 @@ from torch import Tensor
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.frames import FrameStore
 from ppo_atari.engines.fast.learner import Learner, cut_into_pieces
-from ppo_atari.engines.fast.tuned import Gradients, TunedNetwork
-from ppo_atari.engines.fast.workers import Workers, even_slices
+from ppo_atari.engines.fast.tuned_cnn import Gradients, TunedNetwork
+from ppo_atari.engines.fast.worker_threads import Workers, even_slices
 from ppo_atari.networks.models import HIDDEN
 
 ROWS_PER_THREAD = 128

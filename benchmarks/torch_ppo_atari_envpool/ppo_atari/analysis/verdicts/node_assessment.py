@@ -17,7 +17,6 @@ from ppo_atari.analysis.statistics import noise
 from ppo_atari.analysis.statistics.aggregate import Aggregate, aggregate
 from ppo_atari.analysis.statistics.uncertainty import Error, margin
 from ppo_atari.analysis.verdicts.attempts import Attempt, History, attempt_of, history_of
-from ppo_atari.analysis.verdicts.checks import NOTABLE_CHANGE, check_run
 from ppo_atari.analysis.verdicts.findings import (
     DEFAULT_TOLERANCE,
     DISTURBANCES,
@@ -27,6 +26,7 @@ from ppo_atari.analysis.verdicts.findings import (
     Verdict,
     verdict_of,
 )
+from ppo_atari.analysis.verdicts.run_checks import NOTABLE_CHANGE, check_run
 from ppo_atari.results.facts import describe_differences, label
 from ppo_atari.util.text import natural_order
 

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from ppo_atari.analysis.verdicts.acceptance import (
+from ppo_atari.analysis.verdicts.accept_folder import (
     NO_SUCH_NODE,
     NODE_DOWN,
     NOT_STARTED,

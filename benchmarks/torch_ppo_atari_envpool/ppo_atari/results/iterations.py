@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ppo_atari.errors import Refused
-from ppo_atari.util.records import stored_as, to_json
+from ppo_atari.util.validation import stored_as, to_json
 
 if TYPE_CHECKING:
     from torch import nn

@@ -19,15 +19,15 @@ from typing import Annotated, Any
 from ppo_atari.analysis.reading.loading import folders_below, load
 from ppo_atari.analysis.reading.rows import Measurement, grouped
 from ppo_atari.analysis.reading.workload_names import full_name, is_selected
-from ppo_atari.analysis.verdicts.assessment import assess_run
 from ppo_atari.analysis.verdicts.attempts import ACCEPT_LOGS, Attempt, attempts_in
 from ppo_atari.analysis.verdicts.findings import Finding, Kind, Verdict
+from ppo_atari.analysis.verdicts.node_assessment import assess_run
 from ppo_atari.errors import Refused
 from ppo_atari.launch.workloads import find_workload
 from ppo_atari.results.records import SCHEMA
 from ppo_atari.util.reading import check_version, read_json
-from ppo_atari.util.records import Range, parsed, to_json
 from ppo_atari.util.text import listed
+from ppo_atari.util.validation import Range, parsed, to_json
 from ppo_atari.util.writing import json_bytes
 
 RECORD_FILE, RUNS = "accept.json", "runs"
@@ -284,7 +284,9 @@ def _was_killed(row: Measurement) -> bool:
     return not has_stored_a_failure and (not row.log.has_ended or (row.log.return_code or 0) < 0)
 
 
-def accept_folders(paths: Sequence[Path], attempts: Sequence[Attempt] = ()) -> dict[Path, bool]:
+def coverage_by_accept_folder(
+    paths: Sequence[Path], attempts: Sequence[Attempt] = ()
+) -> dict[Path, bool]:
     """Find each folder of `accept` in or around these paths and attempts, by its real path.
 
     The value is True if the paths cover all of its runs.
@@ -313,12 +315,12 @@ def load_attempts(paths: Sequence[Path], select: str | None) -> list[Attempt]:
     # A folder of `accept` has attempts even if no job made a run.
     with_runs = []
     for path in paths:
-        if any(path.glob("**/*.data")) or not any(accept_folders([path]).values()):
+        if any(path.glob("**/*.data")) or not any(coverage_by_accept_folder([path]).values()):
             with_runs.append(path)
     loaded = attempts_in(load(with_runs, also=select))
     by_real_path = grouped(loaded, lambda attempt: attempt.folder.resolve())
     attempts = []
-    for folder, is_covered in accept_folders(paths, loaded).items():
+    for folder, is_covered in coverage_by_accept_folder(paths, loaded).items():
         given = []
         # A link may have led to a run, and only its own name tells which job made it.
         for run_folder in sorted((folder / RUNS).glob("*")):

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ppo_atari.analysis.verdicts.assessment import Gpu
 from ppo_atari.analysis.verdicts.findings import Finding, Verdict, problems, verdict_of
 from ppo_atari.analysis.verdicts.fleet import Fleet, Node
+from ppo_atari.analysis.verdicts.node_assessment import Gpu
 from ppo_atari.util.hostlist import for_slurm
 
 CSV_COLUMNS = (

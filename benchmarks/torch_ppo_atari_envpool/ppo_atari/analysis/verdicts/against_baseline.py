@@ -8,9 +8,9 @@ from ppo_atari.analysis.reading.rows import Measurement
 from ppo_atari.analysis.statistics import noise
 from ppo_atari.analysis.statistics.aggregate import Aggregate
 from ppo_atari.analysis.statistics.uncertainty import Error, margin
-from ppo_atari.analysis.verdicts.assessment import Assessment, Gpu
 from ppo_atari.analysis.verdicts.baseline import Baseline, Contract
 from ppo_atari.analysis.verdicts.findings import Finding, Kind, Verdict, deciding_finding
+from ppo_atari.analysis.verdicts.node_assessment import Assessment, Gpu
 from ppo_atari.results.facts import describe_differences, differences, label
 from ppo_atari.util.text import listed, natural_order
 

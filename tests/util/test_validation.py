@@ -5,7 +5,7 @@ from typing import Annotated
 import pytest
 
 from ppo_atari.errors import Refused
-from ppo_atari.util.records import Range, parsed, stored_as, to_json
+from ppo_atari.util.validation import Range, parsed, stored_as, to_json
 
 
 @dataclass(frozen=True)

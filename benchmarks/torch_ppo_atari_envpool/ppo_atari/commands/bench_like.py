@@ -23,7 +23,7 @@ from ppo_atari.results.older_runs import TORCHATARI_ITERATIONS
 
 _REPEATED_FLAGS = facts.flags_of(
     facts.select(
-        *facts.EXPERIMENT,
+        *facts.EXPERIMENT_ROLES,
         Role.METHOD,
         Role.PROCEDURE,
         unless=Exemption.PLACE | Exemption.QUOTA | Exemption.LABEL,

@@ -7,8 +7,8 @@ from typing import Any
 
 from ppo_atari.analysis.reading.rows import grouped, usual
 from ppo_atari.analysis.statistics import noise
-from ppo_atari.analysis.verdicts.assessment import Assessment, Gpu
 from ppo_atari.analysis.verdicts.baseline import Baseline
+from ppo_atari.analysis.verdicts.node_assessment import Assessment, Gpu
 
 FEWEST_NODES = 3
 

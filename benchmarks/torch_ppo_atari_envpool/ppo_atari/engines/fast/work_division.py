@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from ppo_atari.definitions.shipped import is_shipped
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.engines.fast.hand_written import has_hand_written_derivative
-from ppo_atari.engines.fast.workers import even_slices
+from ppo_atari.engines.fast.worker_threads import even_slices
 from ppo_atari.networks.base import constructor_of
 from ppo_atari.networks.models import NatureCnn
 from ppo_atari.runtime.device import is_accelerator

@@ -1,6 +1,6 @@
 import io
 
-from ppo_atari.util.progress import ProgressBar
+from ppo_atari.util.progress_bar import ProgressBar
 
 
 def test_the_time_left_comes_from_the_iterations_after_the_warm_up(clock):
