@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import runpy
 import sys
 from functools import partial
 from pathlib import Path
@@ -125,6 +126,10 @@ class NeedsMore(Ppo):
         super().__init__(config)
 
 
+def with_losses(change):
+    return type("Changed", (Ppo,), {"losses": lambda *given: change(Ppo.losses(*given), given[2])})
+
+
 def with_a_rate(rate):
     return type("Scheduled", (Ppo,), {"learning_rate": lambda _, iteration: rate(iteration)})
 
@@ -138,6 +143,10 @@ def with_a_rate(rate):
         (NeedsMore, "beta"),
         (lambda flags: 3, "gave a int"),
         (lambda flags: Impala(flags), "algorithm='impala'"),
+        (with_losses(lambda losses, _: losses.policy_loss), "make it return Losses"),
+        (with_losses(lambda losses, value: losses._replace(value_loss=value)), "'value_loss'"),
+        (type("Logging", (Ppo,), {"statistics": lambda *_: {"mine": 1.0}}), "'mine'"),
+        (type("Sgd", (Ppo,), {"optimiser": torch.optim.SGD}), "an instance of"),
         (with_a_rate(lambda _: None), "learning_rate"),
         (with_a_rate(lambda _: -1.0), "learning_rate"),
     ],
@@ -151,6 +160,30 @@ def test_what_is_no_algorithm_is_refused_before_training(algorithm, cause):
 def test_a_schedule_that_goes_wrong_later_fails_the_run():
     with pytest.raises(RunFailed, match="learning_rate"):
         train_a_method(FLAGS, with_a_rate(lambda number: math.nan if number == 3 else 1e-4))
+
+
+def test_a_loss_that_adds_up_every_dimension_trains_on_the_reference_engine(caplog):
+    summed = with_losses(lambda losses, _: losses._replace(entropy=losses.entropy.sum()))
+    assert train_a_method(FLAGS, summed)[0].config["engine"] == "reference"
+    assert "use sum(-1)" in caplog.text
+
+
+@pytest.mark.parametrize(("old", "new"), [("SCALE = 1", "SCALE = 2"), ("return x", "return -x")])
+def test_a_helper_and_a_number_in_the_callers_file_are_code_too(old, new):
+    script = (
+        "from ppo_atari.algorithms.ppo import Ppo\n"
+        "SCALE = 1\n"
+        "def shaped(x):\n    return x * SCALE\n"
+        "class Mine(Ppo):\n"
+        "    def objective(self, losses, rows):\n        return shaped(losses.policy_loss)\n"
+    )
+    Path("first.py").write_text(script)
+    Path("second.py").write_text(script.replace(old, new))
+    first, again, second = (runpy.run_path(f"{x}.py")["Mine"] for x in ("first", "first", "second"))
+    train_a_method(FLAGS | {"output_dir": "out"}, first)
+    train_a_method({"resume": "out"}, again)
+    with pytest.raises(Refused, match="use the same code"):
+        train_a_method({"resume": "out"}, second)
 
 
 @pytest.mark.parametrize(("first", "second"), [(A2c, None), (None, A2c), (A2c, MeanLoss)])
@@ -279,6 +312,20 @@ def test_a_module_from_elsewhere_is_refused():
         ppo_atari.evaluate(nn.Linear(1, 1))
 
 
+def test_a_policy_with_other_weights_is_not_reported_as_its_file():
+    result, _ = train_a_method(FLAGS)
+    policy = ppo_atari.load_policy(result.output_dir)
+    assert ppo_atari.evaluate(policy, episodes=1).steps == 64
+    policy.value.bias.data += 1
+    played = ppo_atari.evaluate(policy, episodes=1)
+    assert (played.file, played.steps) == (None, None)
+
+
+def test_the_weights_of_a_run_that_diverged_come_with_a_warning(run):
+    run("train", *words(SHORT, learning_rate=1e9, output_dir="first"), status=1)
+    assert "diverged" in run("train", *words(SHORT, init_from="first")).err
+
+
 def test_a_folder_whose_run_is_ahead_of_its_weights_says_so(caplog):
     def watch(iteration):
         ppo_atari.evaluate("out", episodes=1)
@@ -333,7 +380,7 @@ def test_the_manuals_callback_keeps_the_best_policy_and_stops_at_its_score(monke
     result = ppo_atari.train(Config(**LEARNS_CUES), envs=training_envs, on_iteration=best)
     assert best.score >= 30
     assert len(lines_in(result.output_dir)) < LEARNS_CUES["num_iterations"]
-    assert torch.equal(flat(torch.load("best.pt")), weights_in(result.output_dir))
+    assert torch.equal(flat(torch.load(f"best-{result.steps}.pt")), weights_in(result.output_dir))
 
 
 # Starting from earlier weights

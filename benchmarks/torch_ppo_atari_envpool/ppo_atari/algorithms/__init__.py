@@ -46,7 +46,10 @@ def make_algorithm(config: ResolvedConfig, own: AlgorithmFactory | None = None) 
         raise Refused(f"{name} must pass the flags that it is given, unchanged, to Algorithm")
     has_targets = issubclass(getattr(algorithm, "targets_type", object), Targets)
     if not (has_targets and isinstance(getattr(algorithm, "optimiser", None), Optimiser)):
-        raise Refused(f"{name} needs a targets_type and an optimiser, as Ppo has")
+        raise Refused(
+            f"{name} needs a targets_type, and as its optimiser an instance of "
+            "ppo_atari.algorithms.optimisers.Optimiser, such as Adam(epsilon=1e-5)"
+        )
     # The flag decides how the batch is cut, and which other flags there are.
     for flag_value, shipped in (("ppo", Ppo), ("impala", Impala)):
         if isinstance(algorithm, shipped) and config.algorithm != flag_value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from tyro.conf import Positional
 
@@ -53,6 +53,7 @@ from ppo_atari.config.options import Options, Positive
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.results.facts import describe_differences, label, readable
 from ppo_atari.util.text import figure, listed
+from ppo_atari.util.validation import Range
 
 EXPERIMENT_STEPS = 10_000_000
 _COLUMNS = (
@@ -81,7 +82,7 @@ class CompareOptions(Options):
     """Two or more, one for each machine: a run's folder, or a folder that holds its runs."""
     price: tuple[Positive, ...] = ()
     """One for each machine, in any one unit."""
-    fail_below: Positive | None = None
+    fail_below: Annotated[float, Range(0, 10, excludes_low=True)] | None = None
     """For two machines: exit 1 unless B reaches this share of A on every GPU, in valid runs."""
     allow_different_workloads: bool = False
     """Compare runs that computed different things. The output says so."""

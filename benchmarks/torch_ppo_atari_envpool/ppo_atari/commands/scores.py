@@ -131,7 +131,8 @@ def run(words: Sequence[str]) -> None:
         if row.ending != "damaged" and row.iterations and row.games:
             rows.append(row)
         else:
-            cause = row.failure if row.ending == "damaged" else "it logged no whole game or no rate"
+            has_a_fault = row.ending == "damaged" or not row.iterations
+            cause = row.failure if has_a_fault else "it logged no whole game"
             notes.append(Note(f"{row.folder or row.run} is left out: {cause}.", "inconclusive"))
     if not rows:
         raise Refused("no run logged a whole game: give runs that trained for longer")

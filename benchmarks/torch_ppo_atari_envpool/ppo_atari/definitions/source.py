@@ -93,16 +93,28 @@ def digest_of_members(members: Iterable[tuple[str, Any]]) -> str:
     return hashlib.sha256(repr(outlines).encode()).hexdigest()[:12]
 
 
-def _outline_of_function(function: Any) -> str:
+def _outline_of_function(function: Any, callers: tuple[object, ...] = ()) -> str:
+    """Describe a function, with the functions and the numbers of its own file that it uses."""
+    code = getattr(function, "__code__", None)
+    if code is None or function in callers:
+        return ""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, TypeError, SyntaxError):  # It was typed at a prompt, or made by `exec`.
-        code = getattr(function, "__code__", None)
-        return repr(
-            code and [code.co_code, code.co_names, *map(_outline_of_setting, code.co_consts)]
-        )
-    _remove_documentation(tree)
-    return _outline(tree)
+        _remove_documentation(tree)
+        outlines = [_outline(tree)]
+        names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        names.difference_update(code.co_varnames, code.co_cellvars, code.co_freevars)
+    except (OSError, SyntaxError):  # It was typed at a prompt, or made by `exec`.
+        outlines = [repr([code.co_code, code.co_names, *map(_outline_of_setting, code.co_consts)])]
+        names = set(code.co_names)
+
+    for name in sorted(names):
+        used = function.__globals__.get(name)
+        if isinstance(used, int | float):
+            outlines.append(f"{name}={used}")
+        elif inspect.isfunction(used) and used.__globals__ is function.__globals__:
+            outlines.append(_outline_of_function(used, (*callers, function)))
+    return " ".join(outlines)
 
 
 def _outline_of_setting(value: object) -> str:

@@ -10,6 +10,7 @@ import torch
 
 from ppo_atari.algorithms import ALGORITHMS, AlgorithmFactory, make_algorithm
 from ppo_atari.algorithms.base import Algorithm
+from ppo_atari.algorithms.screening import refuse_malformed_results
 from ppo_atari.config import ResolvedConfig, RunConfig
 from ppo_atari.config.flags import OnRanks, flags_marked
 from ppo_atari.config.launch_protocol import LauncherInfo
@@ -159,6 +160,7 @@ def plan_training(
     checked_learning_rate(algorithm, 1, Refused)
     edits = find_edits(algorithm)
     if edits:
+        refuse_malformed_results(algorithm, games.spaces.actions)
         _announce_edits(edits, resolved, hardware.process.launcher)
     resolved = choose_engine(algorithm, games.spaces)
     _check_memory(resolved, network, hardware)  # The engine may have changed.

@@ -204,10 +204,10 @@ class Requirement:
             return
         kind = self._judge(rate / expected, measured)
         if kind:
-            text = (
-                f"{rate:,.1f} steps/s is {1 - rate / expected:.1%} under the baseline of "
-                f"{expected:,.1f}"
-            )
+            # A gate can ask for more than the baseline's rate.
+            share = rate / expected
+            gap = f"{1 - share:.1%} under" if share < 1 else f"only {share - 1:.1%} over"
+            text = f"{rate:,.1f} steps/s is {gap} the baseline of {expected:,.1f}"
             yield Finding(kind, text + self._slowest_phase(measured))
         yield from self._shortfall_of_the_update(measured, expected)
 

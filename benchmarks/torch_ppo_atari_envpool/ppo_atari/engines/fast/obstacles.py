@@ -6,11 +6,11 @@ several threads each differentiate the loss on some of a minibatch's rows.
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_atari.algorithms.base import Algorithm, Targets, Trajectory
+from ppo_atari.algorithms.base import Algorithm
+from ppo_atari.algorithms.screening import made_up_targets
 from ppo_atari.engines.fast.hand_written import has_flat_step, is_as_shipped
 
 _TOLERANCE = 1e-4  # Of the gradient's norm.
@@ -29,7 +29,7 @@ def find_obstacle(algorithm: Algorithm[Any], actions: int) -> str | None:
 def find_obstacle_in_loss(algorithm: Algorithm[Any], actions: int) -> str | None:
     """Try the loss on a made-up minibatch, whole and in two parts."""
     generator = torch.Generator().manual_seed(0)
-    rows = _made_up_minibatch(algorithm, actions, generator)
+    _, rows = made_up_targets(algorithm, actions, generator)
     for name, column in vars(rows).items():
         if column.shape != rows.weight.shape:
             return (
@@ -41,35 +41,20 @@ def find_obstacle_in_loss(algorithm: Algorithm[Any], actions: int) -> str | None
     try:
         whole = algorithm.output_gradient(outputs, packed)
         in_parts = _gradient_in_parts(algorithm, outputs, packed)
+        # The losses of an epoch are logged from all of its minibatches at once.
+        twice = outputs.expand(2, -1, -1)
+        rows_twice = rows.map(lambda column: column.expand(2, -1))
+        stacked = algorithm.losses(twice[..., :-1], twice[..., -1], rows_twice)
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         return f"the loss fails on a part of a minibatch, with its targets as floats ({cause})"
+    if any(loss.shape != (2,) for loss in stacked):
+        return "the loss adds up more than the last dimension: use sum(-1) for the fast engine"
     if not whole.isfinite().all():
         return "the loss is not finite on made-up outputs, so it cannot be tried in parts"
     if (in_parts - whole).norm() > _TOLERANCE * whole.norm():
         return "the loss is not a sum over its rows, so threads cannot share a minibatch"
     return None
-
-
-def _made_up_minibatch(
-    algorithm: Algorithm[Any], actions: int, generator: torch.Generator
-) -> Targets:
-    """Return the normalised targets of a random rollout's first minibatch."""
-    steps = algorithm.config.num_steps
-    envs = algorithm.config.num_envs
-    never = torch.zeros(steps, envs, dtype=torch.bool)
-    trajectory = Trajectory(
-        logits=torch.randn(steps, envs, actions, generator=generator),
-        values=torch.randn(steps + 1, envs, generator=generator),
-        actions=torch.randint(actions, (steps, envs), generator=generator),
-        rewards=torch.randn(steps, envs, generator=generator),
-        terminated=never,
-        truncated=never,
-        mask=~never,
-    )
-    samples = algorithm.minibatches(np.random.default_rng(0))[0, 0]
-    rows = algorithm.targets(trajectory).select(torch.from_numpy(samples))
-    return algorithm.normalised(rows, sum_over_ranks=lambda tensor: tensor)
 
 
 def _gradient_in_parts(algorithm: Algorithm[Any], outputs: Tensor, packed: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -20,7 +20,7 @@ from ppo_atari.training.storage.checkpoint import Model, first_misfit, load_mode
 
 log = logging.getLogger(__name__)
 
-_ORIGIN = "ppo_atari_origin"  # The attribute of a module that holds its Origin.
+_ORIGIN = "ppo_atari_origin"  # The attribute of a module that holds its Origin, and a digest.
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,20 @@ class Origin:
 
 
 def as_policy(network: nn.Module, origin: Origin) -> nn.Module:
-    setattr(network, _ORIGIN, origin)
+    setattr(network, _ORIGIN, (origin, digest_of(network.state_dict())))
     return network.eval()
 
 
 def origin_of(policy: nn.Module) -> Origin:
-    origin = getattr(policy, _ORIGIN, None)
-    if not isinstance(origin, Origin):
+    if not hasattr(policy, _ORIGIN):
         raise Refused(
             f"this {type(policy).__name__} does not say what it was trained on: give a path, or a "
             "module from Iteration.policy() or load_policy()"
         )
+    origin: Origin
+    origin, digest = getattr(policy, _ORIGIN)
+    if digest_of(policy.state_dict()) != digest:  # The caller has loaded other weights into it.
+        return replace(origin, file=None, steps=None)
     return origin
 
 
@@ -85,7 +88,7 @@ def digest_of(weights: Weights) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(weights[name].flatten().view(torch.uint8).numpy().tobytes())
+        digest.update(weights[name].cpu().flatten().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:12]
 
 
@@ -107,6 +110,8 @@ def _find_model(path: Path) -> tuple[Path, Model, StoredResult | None]:
         result = read_result(file.parent)
         if result.self_check and not result.self_check.passed:
             log.warning("%s is from a run that failed its self-check, so it may be wrong", file)
+        if result.diverged:
+            log.warning("%s is from a run that diverged, and was saved before that", file)
         steps = sum(iteration.steps for iteration in read_iterations(file.parent))
         if model.steps is not None and steps > model.steps:
             log.warning(
