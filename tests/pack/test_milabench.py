@@ -78,11 +78,10 @@ def test_make_single(spawn, base, where, tmp_path):
     said = spawn("make", "single", f"ARGS={flags}", cwd=place).succeeds()
     assert f"Running through {MILABENCH}" in said
     assert said.splitlines()[-1].startswith("Quote the steps/s of this last report.")
-    assert "--no-probe" in (
-        command := events_in(base / f"runs/{where}/{NAME}.D0.data", "start")[0]["command"]
-    )
-    assert "--probe" not in command
-    assert result_in(tmp_path / "my out" / "D0")["status"] == "ok"
+    command = events_in(base / f"runs/{where}/{NAME}.D0.data", "start")[0]["command"]
+    assert command.index("--no-probe") > command.index("--probe")
+    result = result_in(tmp_path / "my out" / "D0")
+    assert (result["status"], result["config"]["probe"]) == ("ok", False)
 
 
 def test_the_suites_entries_run_after_they_have_been_resolved(
