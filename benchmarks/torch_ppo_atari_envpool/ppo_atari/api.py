@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -140,12 +140,11 @@ def _check_factory(network: object) -> None:
 @contextmanager
 def _in_training(envs: "VectorEnv[Any, Any, Any] | None") -> Iterator[None]:
     """Keep `evaluate` off these envs, if a callback calls it."""
-    busy = [] if envs is None else [envs.unwrapped]
-    _envs_in_training.extend(busy)
-    try:
+    with ExitStack() as stack:
+        if envs is not None:
+            _envs_in_training.append(envs.unwrapped)
+            stack.callback(_envs_in_training.pop)
         yield
-    finally:
-        del _envs_in_training[len(_envs_in_training) - len(busy) :]
 
 
 def _for_custom_envs(config: Config, envs: "VectorEnv[Any, Any, Any]") -> Config:

@@ -195,9 +195,7 @@ class Jobs:
         self._stuck_since = self._stuck_since or time.monotonic()
         if time.monotonic() - self._stuck_since >= SECONDS_UNTIL_STUCK:
             for name, state in list(self._active.items()):
-                self._cancel(
-                    name, NOT_STARTED, f"{state.state}, for Slurm's reason: {state.reason}"
-                )
+                self._cancel(name, NOT_STARTED, state.state_and_reason)
             self._stuck_since = None
 
     def _cancel(self, name: str, ending: str, reason: str = "") -> None:
@@ -228,7 +226,7 @@ def _host_of(job_name: str) -> str:
 def _ending_of(state: slurm.QueuedJob) -> tuple[str, str]:
     """Return a job's ending and its reason. A node answers only for a job that had its chance."""
     if not state.nodes and state.state not in ("BOOT_FAIL", "NODE_FAIL"):
-        return NOT_STARTED, f"{state.state}, for Slurm's reason: {state.reason}"
+        return NOT_STARTED, state.state_and_reason
     if state.state == "TIMEOUT" and not state.had_all_its_time:
         return CUT_SHORT, f"it had only {state.time_used} of its {state.time_limit}"
     return state.state, ""

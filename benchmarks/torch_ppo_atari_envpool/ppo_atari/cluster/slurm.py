@@ -79,6 +79,10 @@ class QueuedJob(NamedTuple):
     def is_pending(self) -> bool:
         return self.state == "PENDING"
 
+    @property
+    def state_and_reason(self) -> str:
+        return f"{self.state}, for Slurm's reason: {self.reason}"
+
     def is_stuck(self, node: NodeState | None) -> bool:
         """Tell whether it is held up by something that waiting will not remove."""
         if not self.is_pending:
@@ -141,9 +145,8 @@ def jobs(prefix: str) -> dict[str, QueuedJob]:
     by_name = {}
     for line in _call("squeue", *options, "--format=%j|%i|%T|%N|%M|%l|%r").splitlines():
         if line.startswith(prefix):
-            name, job_id, state, on_nodes, used, limit, reason = line.removeprefix(prefix).split(
-                "|", 6
-            )
+            fields = line.removeprefix(prefix).split("|", 6)
+            name, job_id, state, on_nodes, used, limit, reason = fields
             by_name[name] = QueuedJob(job_id, state, reason, on_nodes, used, limit)
     return by_name
 

@@ -121,9 +121,10 @@ def _commands(
     if not options.workloads:
         of_the_contract = terms_from(record.terms, options.select).workloads_of_the_file()
         for name in of_the_contract:
-            # The default workload has no name in configs/.
-            file = shipped_file(name) if name == OUR_NAME else Path(short_name(name))
-            if file and shipped_file(name) and file not in files:
+            file = shipped_file(name)
+            if file and name != OUR_NAME:  # The default workload has no name in configs/.
+                file = Path(short_name(name))
+            if file and file not in files:
                 files.append(file)
 
     commands = {}

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
@@ -141,7 +141,7 @@ def run(words: Sequence[str]) -> None:
     for group_rows in by_settings:
         _refuse_a_seed_twice_with_own_parts(group_rows)
     named = list(zip(_names(by_settings), by_settings, strict=True))
-    curves = partial(_curves, named)
+    curves = cache(partial(_curves, named))  # Only the page and --curves need them.
     if options.curves:
         of_curves.write_files(Document("", [], {}, [_HEAD_OF_CURVES, *_points(curves())]))
     outputs.write(_document(named, notes, curves))

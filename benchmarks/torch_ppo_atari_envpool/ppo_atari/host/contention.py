@@ -20,12 +20,13 @@ class LoadMeter:
         self._budget = budget
         self._root = root
         self._started = time.perf_counter()
-        self._others = self._seconds_of_others()
+        self._others = _seconds_of_others(self._counters())
         self._throttling = limits.throttling()
 
     def read(self) -> Contention:
         window = time.perf_counter() - self._started
-        cpus_of_others = max(0.0, self._seconds_of_others() - self._others) / window
+        counters = self._counters()
+        cpus_of_others = max(0.0, _seconds_of_others(counters) - self._others) / window
         # Under a quota, others can be busy on our CPUs without taking from our budget.
         lost_share = max(0.0, cpus_of_others - self._budget.spare_cpus) / self._budget.count
         throttled_share = self._throttled_share()
@@ -35,7 +36,7 @@ class LoadMeter:
             contended=is_long_enough and lost_share > CONTENDED_ABOVE,
             throttled_share=throttled_share,
             throttled=is_long_enough and throttled_share > THROTTLED_ABOVE,
-            unread=not all(any(counts) for counts in self._counters()),
+            unread=not all(any(counts) for counts in counters),
         )
 
     def _throttled_share(self) -> float:
@@ -47,16 +48,6 @@ class LoadMeter:
             largest = max(largest, share)
         return largest
 
-    def _seconds_of_others(self) -> float:
-        """Return the time that other work has had on our CPUs.
-
-        Steal time counts, because on a virtual machine the others may be other guests.
-        """
-        ticks = 0
-        for user, nice, system, _idle, _wait, _irq, _soft_irq, steal in self._counters():
-            ticks += user + nice + system + steal
-        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
-
     def _counters(self) -> list[list[int]]:
         """Return the kernel's ticks for each of our CPUs. They are zeros for one that it omits."""
         # psutil's list has no ids and leaves out offline CPUs, so a place in it is not a CPU's id.
@@ -65,3 +56,14 @@ class LoadMeter:
             name, *counts = line.split()
             by_name[name] = counts[:8]
         return [list(map(int, by_name.get(f"cpu{cpu}", [0] * 8))) for cpu in self._budget.cpus]
+
+
+def _seconds_of_others(counters: list[list[int]]) -> float:
+    """Return the time that other work has had on our CPUs.
+
+    Steal time counts, because on a virtual machine the others may be other guests.
+    """
+    ticks = 0
+    for user, nice, system, _idle, _wait, _irq, _soft_irq, steal in counters:
+        ticks += user + nice + system + steal
+    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from ppo_atari.errors import Refused
 from ppo_atari.networks.base import Architecture, trainable, weights_of
-from ppo_atari.util.text import counted
+from ppo_atari.util.text import counted, first_line
 
 MASKING_ADVICE = "mask an action with a finite number, such as -1e8"
 
@@ -59,7 +59,7 @@ def _outputs(network: nn.Module, frames: Tensor, actions: int) -> Tensor:
     try:
         outputs = network(frames)
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise _refusal(
             network, f"cannot take frames of the shape {tuple(frames.shape)}: {cause}"
         ) from error

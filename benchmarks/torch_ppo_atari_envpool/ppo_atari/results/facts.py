@@ -222,9 +222,8 @@ def read_facts(facts: Collection[Fact], run: Outcome, flags: Mapping[str, Any]) 
         if fact.flag:
             if fact.flag in flags:
                 values[fact.name] = flags[fact.flag] if value is None else value
-        elif (
-            value is not None or fact.role in EXPERIMENT_ROLES
-        ):  # There, None means the shipped one.
+        # In the experiment, None is a value too: it stands for the shipped part.
+        elif value is not None or fact.role in EXPERIMENT_ROLES:
             values[fact.name] = value
     return values
 

@@ -114,6 +114,11 @@ class RunCounters:
     def recent_return(self) -> float | None:
         return statistics.fmean(self.recent_scores) if self.recent_scores else None
 
+    @property
+    def has_ended_at_its_target(self) -> bool:
+        """Whether the run has reached its target score, and has the rate that it needs to end."""
+        return self.target_steps is not None and self.rates > 0
+
     def add(self, steps: int, seconds: float, warmup: bool, episodes: list[Episode]) -> None:
         self.iterations += 1
         self.steps += steps

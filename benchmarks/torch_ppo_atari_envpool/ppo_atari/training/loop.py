@@ -127,8 +127,7 @@ class Loop:
         ended, cpu_ended = time.perf_counter(), time.process_time()
         self.checkpoint_seconds = 0.0
         while counters.iterations < last:
-            has_reached_the_target = counters.target_steps is not None and counters.rates > 0
-            if has_reached_the_target or self._out_of_time or self.was_stopped:
+            if counters.has_ended_at_its_target or self._out_of_time or self.was_stopped:
                 break
 
             started, cpu_started = ended, cpu_ended

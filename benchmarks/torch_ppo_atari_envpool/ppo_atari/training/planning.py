@@ -40,7 +40,7 @@ from ppo_atari.training.loop import checked_learning_rate
 from ppo_atari.training.storage.policy import load_initial_weights
 from ppo_atari.training.video import check_encoder
 from ppo_atari.util import extras
-from ppo_atari.util.text import counted
+from ppo_atari.util.text import counted, first_line
 from ppo_atari.version import __version__
 
 log = logging.getLogger(__name__)
@@ -254,7 +254,7 @@ def try_a_step(config: RunConfig, launcher: LauncherInfo) -> str:
             logits, _ = forward(module, frames, config.precision)
             action = logits.argmax(1).cpu().numpy()
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             raise RunFailed(
                 f"the network cannot run on {device} ({cause}): {devices.TORCH_ADVICE}"
             ) from error

@@ -12,6 +12,7 @@ from ppo_atari.envs.atari import AtariPool
 from ppo_atari.envs.base import Frames, Pool
 from ppo_atari.errors import Refused, RunFailed
 from ppo_atari.util import extras
+from ppo_atari.util.text import first_line
 from ppo_atari.util.writing import write_whole
 
 _CONSOLE_FRAMES_PER_SECOND = 60
@@ -26,7 +27,7 @@ def check_encoder(flag: str) -> None:
         with _encoding(lambda _: None, lambda: np.zeros((16, 16, 3), np.uint8)) as record:
             record()
     except (OSError, RuntimeError, IndexError) as error:  # The last is for an ffmpeg that is mute.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise Refused(
             f"{flag} needs an ffmpeg that works ({cause}): install imageio-ffmpeg again, or "
             "correct IMAGEIO_FFMPEG_EXE"

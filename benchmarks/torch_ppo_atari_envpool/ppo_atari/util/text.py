@@ -9,6 +9,11 @@ def printable(value: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
+def first_line(error: BaseException) -> str:
+    """Return the start of a library's error, for a message that must be one line."""
+    return str(error).strip().partition("\n")[0]
+
+
 def is_file_name(text: str) -> bool:
     """Tell whether the text names one file in a folder, with room left for a suffix."""
     if text in ("", ".", "..") or "/" in text or "\0" in text:

@@ -63,6 +63,12 @@ def combined(*errors: Error) -> Error:
     return Error(math.sqrt(variance), freedom)
 
 
+def pooled(errors: Sequence[Error]) -> Error:
+    """Return the error of one among several equally noisy rates, which all of them help to fix."""
+    relative = statistics.fmean(error.relative for error in errors)
+    return Error(relative, sum(error.freedom for error in errors))
+
+
 def margin(error: Error, judged: int) -> float:
     """Return the share of a rate that noise can explain. Every margin for noise comes from here.
 

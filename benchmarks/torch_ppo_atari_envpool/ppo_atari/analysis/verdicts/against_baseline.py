@@ -202,10 +202,10 @@ class Requirement:
             )
             yield Finding(Kind.NO_YARDSTICK, text)
             return
-        kind = self._judge(rate / expected, measured)
+        share = rate / expected
+        kind = self._judge(share, measured)
         if kind:
             # A gate can ask for more than the baseline's rate.
-            share = rate / expected
             gap = f"{1 - share:.1%} under" if share < 1 else f"only {share - 1:.1%} over"
             text = f"{rate:,.1f} steps/s is {gap} the baseline of {expected:,.1f}"
             yield Finding(kind, text + self._slowest_phase(measured))

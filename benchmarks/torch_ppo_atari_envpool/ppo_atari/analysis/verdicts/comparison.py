@@ -14,7 +14,7 @@ from ppo_atari.analysis.reading.rows import Measurement
 from ppo_atari.analysis.reading.workload_names import OUR_NAME, is_selected
 from ppo_atari.analysis.statistics import noise
 from ppo_atari.analysis.statistics.aggregate import Aggregate
-from ppo_atari.analysis.statistics.uncertainty import FEWEST_RATES, Error, factor_either_way
+from ppo_atari.analysis.statistics.uncertainty import FEWEST_RATES, factor_either_way, pooled
 from ppo_atari.analysis.verdicts.accept_folder import load_attempts
 from ppo_atari.analysis.verdicts.against_baseline import Requirement
 from ppo_atari.analysis.verdicts.attempts import find_machines
@@ -271,10 +271,7 @@ class Comparison:
         usual = noise.usual_noise(gpu.valid for gpu in [*gpus_of_a, *gpus_of_b])
         pairs = zip(gpus_of_a, gpus_of_b, strict=False)
         errors = [noise.error_of_ratio(a.valid, b.valid, usual) for a, b in pairs]
-        pooled = Error(
-            fmean(error.relative for error in errors), sum(error.freedom for error in errors)
-        )
-        return max(factor_either_way(pooled, len(errors)), self.margin or 1)
+        return max(factor_either_way(pooled(errors), len(errors)), self.margin or 1)
 
     def _check_gpu_count(self) -> Iterator[Finding]:
         gpus_of_a, gpus_of_b = self.a.measured.gpus, self.b.measured.gpus

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
-from statistics import fmean, median, median_high
+from statistics import median, median_high
 
 from ppo_atari.analysis.reading.rows import Measurement, Workload, describe_gpu, grouped, usual
 from ppo_atari.analysis.reading.workload_names import short_name
 from ppo_atari.analysis.statistics import noise
 from ppo_atari.analysis.statistics.aggregate import Aggregate, aggregate
-from ppo_atari.analysis.statistics.uncertainty import Error, margin
+from ppo_atari.analysis.statistics.uncertainty import Error, margin, pooled
 from ppo_atari.analysis.verdicts.attempts import Attempt, History, attempt_of, history_of
 from ppo_atari.analysis.verdicts.findings import (
     DEFAULT_TOLERANCE,
@@ -305,10 +305,9 @@ class _AttemptCheck:
             shortfall = 1 - rate / typical
             if shortfall <= NOTABLE_CHANGE:
                 continue
-            errors = [noise.standard_error(other.valid) for other in rated]
-            pooled = fmean(error.relative for error in errors) * math.sqrt(2)
-            freedom = sum(error.freedom for error in errors)
-            if shortfall > margin(Error(pooled, freedom), len(rated)):
+            of_one = pooled([noise.standard_error(other.valid) for other in rated])
+            of_a_difference = Error(of_one.relative * math.sqrt(2), of_one.freedom)
+            if shortfall > margin(of_a_difference, len(rated)):
                 text = (
                     f"{shortfall:.0%} slower than its siblings: {rate:,.0f} steps/s, against a "
                     f"median of {typical:,.0f} for the others"

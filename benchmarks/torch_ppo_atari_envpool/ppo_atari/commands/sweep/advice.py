@@ -133,9 +133,8 @@ class Reading:
 
     def _other_machine(self) -> str | None:
         """Describe what differs between the machines of the points, if anything does."""
-        conditions = select(
-            *CONDITIONS, unless=Exemption.QUOTA
-        )  # The points differ in their budgets.
+        # The points differ in their budgets.
+        conditions = select(*CONDITIONS, unless=Exemption.QUOTA)
         machines = [row.facts_among(conditions) for row in self._rows if row.iterations]
         for machine in machines:
             unlike = differences(machines[0], machine)

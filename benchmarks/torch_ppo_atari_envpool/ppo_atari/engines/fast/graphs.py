@@ -11,6 +11,7 @@ from torch import Tensor
 from ppo_atari.config import RunConfig
 from ppo_atari.engines.base import EngineSpec
 from ppo_atari.errors import RunFailed
+from ppo_atari.util.text import first_line
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ def _explained_compiler_errors() -> Iterator[None]:
         yield
     except TorchDynamoException as error:
         inner_error = getattr(error, "inner_exception", error)
-        cause = str(inner_error).strip().partition("\n")[0]
+        cause = first_line(inner_error)
         advice = "run without it"
         if "compiler" in cause or "C++" in cause:
             advice = "install a C++ compiler and Python's headers, or run without it"
@@ -98,7 +99,7 @@ class _Captured:
             with _no_garbage_collection(), capture:
                 step(*self._inputs)
         except RuntimeError as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise RunFailed(
                 f"a step could not be captured as a CUDA graph ({cause}): give --no-cudagraphs"
             ) from error

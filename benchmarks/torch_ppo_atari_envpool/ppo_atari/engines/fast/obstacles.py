@@ -12,6 +12,7 @@ from torch import Tensor
 from ppo_atari.algorithms.base import Algorithm
 from ppo_atari.algorithms.screening import made_up_targets
 from ppo_atari.engines.fast.hand_written import has_flat_step, is_as_shipped
+from ppo_atari.util.text import first_line
 
 _TOLERANCE = 1e-4  # Of the gradient's norm.
 
@@ -46,7 +47,7 @@ def find_obstacle_in_loss(algorithm: Algorithm[Any], actions: int) -> str | None
         rows_twice = rows.map(lambda column: column.expand(2, -1))
         stacked = algorithm.losses(twice[..., :-1], twice[..., -1], rows_twice)
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         return f"the loss fails on a part of a minibatch, with its targets as floats ({cause})"
     if any(loss.shape != (2,) for loss in stacked):
         return "the loss adds up more than the last dimension: use sum(-1) for the fast engine"

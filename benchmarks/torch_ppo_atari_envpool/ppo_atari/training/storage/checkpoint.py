@@ -21,6 +21,7 @@ from ppo_atari.networks import NETWORKS, find_architecture
 from ppo_atari.networks.base import Architecture, NetworkFactory, Weights, trainable
 from ppo_atari.results.iterations import RunCounters
 from ppo_atari.util.reading import check_version, opened
+from ppo_atari.util.text import first_line
 from ppo_atari.util.validation import keys_of, parsed, stored_as, to_json
 
 FORMAT = "ppo_atari"
@@ -164,7 +165,7 @@ def _load(path: Path) -> dict[str, Any]:
                 "values, and none of it was run"
             ) from None
         except Exception as error:  # A damaged archive raises many kinds.
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             raise Refused(f"{path} is cut short, damaged or not a checkpoint: {cause}") from None
     if not isinstance(content, dict) or str(content.get("format")) != FORMAT:
         raise Refused(f"{path} is not a ppo-atari checkpoint: another program wrote it")

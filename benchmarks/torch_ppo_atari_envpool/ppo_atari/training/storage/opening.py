@@ -82,7 +82,7 @@ class OpenRun:
         if self.checkpoint is None:
             return True
         counters = self.checkpoint.counters
-        if counters.target_steps is not None and counters.rates > 0:  # It reached its target.
+        if counters.has_ended_at_its_target:
             return False
         return counters.iterations < (self.config.num_iterations or 0)
 
